@@ -1,0 +1,42 @@
+from .errors import FieldwiseError, FieldwiseWarning
+from .estimators.factorization import FFMClassifier, FFMRegressor, FMClassifier, FMRegressor
+from .estimators.loading import load
+from .features.kinds import (
+    Binned,
+    Categorical,
+    Cross,
+    History,
+    Ignore,
+    MultiValued,
+    Numeric,
+    Sequence,
+    SideTable,
+    Text,
+    Timestamp,
+    Vector,
+)
+from .tables.sources import Files
+
+__version__: str
+__all__ = [
+    "Binned",
+    "Categorical",
+    "Cross",
+    "FFMClassifier",
+    "FFMRegressor",
+    "FMClassifier",
+    "FMRegressor",
+    "FieldwiseError",
+    "FieldwiseWarning",
+    "Files",
+    "History",
+    "Ignore",
+    "MultiValued",
+    "Numeric",
+    "Sequence",
+    "SideTable",
+    "Text",
+    "Timestamp",
+    "Vector",
+    "load",
+]

@@ -1,0 +1,3 @@
+from fieldwise.cli.app import main
+
+main()

@@ -1,0 +1,79 @@
+"""The list of commands, and how each of them ends."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+from fieldwise._version import __version__
+from fieldwise.errors import FieldwiseError, printable
+
+# Each is the function `run` of its module, which is imported only when the command is used.
+_COMMANDS = {
+    "train": ("train", "Fit a model to a table, and save it."),
+    "update": ("update", "Go on training a saved model with new rows."),
+    "predict": ("predict", "Write a prediction for each row."),
+    "evaluate": ("evaluate", "Measure a model on labelled rows."),
+    "inspect": ("inspect", "Show what a model file holds."),
+    "compare": ("compare", "Train several kinds of model on one split, and keep the best."),
+    "recommend": ("recommend", "List the best items for users."),
+    "explain": ("explain", "Split each row's score into named parts."),
+    "report": ("report", "Write a page of metrics and plots."),
+    "serve": ("serve", "Answer predictions over HTTP."),
+    "export": ("export", "Write a model as ONNX, its embeddings, or encoded rows."),
+    "import": ("import_", "Convert a model of libFM, LIBFFM or xLearn."),
+}
+
+app = App(
+    name="fieldwise",
+    help="Factorization machines from a raw table to one model file.",
+    version=__version__,
+    default_parameter=Parameter(negative=(), show_default=False),
+    suppress_keyboard_interrupt=False,
+    result_action="return_value",
+)
+for _order, (_name, (_module, _help)) in enumerate(_COMMANDS.items()):
+    app.command(f"fieldwise.cli.{_module}:run", name=_name, help=_help, sort_key=_order)
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    _say("warning", message)
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 2 for a user's mistake, 130 after Ctrl-C."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, print_error=False, exit_on_error=False)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except CycloptsError as error:
+        _say("error", f"{error} See --help.")
+        return 2
+    except (FieldwiseError, OSError) as error:
+        named = isinstance(error, OSError) and error.filename
+        _say("error", f"{error.filename}: {error.strerror}." if named else error)  # type: ignore[union-attr]
+        return 2
+    except MemoryError:
+        _say(
+            "error",
+            "Out of memory. Use fewer factors, or a higher min_count or a hash_size on the largest columns.",
+        )
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def main() -> None:
+    sys.exit(run())

@@ -1,0 +1,70 @@
+"""fieldwise evaluate."""
+
+import sys
+from json import dumps
+from pathlib import Path
+
+from fieldwise.analysis.evaluation import evaluate, labelled_for
+from fieldwise.cli.options import DEFAULT_READING, Reading, Threads
+from fieldwise.errors import FieldwiseError
+from fieldwise.models.model import Model
+from fieldwise.training.console import console_on, table_of
+from fieldwise.training.settings import thread_count
+
+
+def run(
+    model: Path,
+    files: list[str],
+    /,
+    *,
+    target: str | None = None,
+    weight: str | None = None,
+    trials: str | None = None,
+    by: str | None = None,
+    user: str | None = None,
+    top: int = 10,
+    json: bool = False,
+    threads: Threads = None,
+    reading: Reading = DEFAULT_READING,
+) -> None:
+    """Measure a model on labelled rows.
+
+    Parameters
+    ----------
+    model
+        A model file.
+    files
+        Rows with their target.
+    target
+        The target column; by default as in training.
+    weight
+        A column of row weights.
+    trials
+        A column such as impressions; by default as in training.
+    by
+        Also give the metrics for each value of this column.
+    user
+        Also give the AUC within each value of this column, averaged.
+    top
+        For a ranking model: the length of the lists to measure; by default 10.
+    json
+        Print JSON.
+    """
+    fitted = Model.load(model)
+    if fitted.target.task == "ranking":
+        from fieldwise.analysis.ranking_metrics import evaluate_ranker
+
+        if target or weight or trials or by or user:
+            raise FieldwiseError("A ranking model is measured on its own user and item columns. Give only --top.")
+        result = evaluate_ranker(fitted, reading.files(files), top, thread_count(threads))
+    else:
+        data = labelled_for(fitted, reading.files(files), target, weight, trials)
+        result = evaluate(fitted, data, by, user, thread_count(threads))
+    if json:
+        print(dumps(result))
+        return
+    console, slices = console_on(sys.stdout), result.pop("slices", None)
+    console.print(table_of(("", ""), result.items()))
+    if slices and by:
+        console.print()
+        console.print(table_of((by, *result), [(value or "<missing>", *own.values()) for value, own in slices.items()]))

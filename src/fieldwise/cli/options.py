@@ -1,0 +1,51 @@
+"""Flags that several commands share."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from fieldwise.errors import FieldwiseError
+from fieldwise.files import check_writable
+from fieldwise.tables.sources import Files, expand
+
+Output = Annotated[Path, Parameter(name=("--output", "-o"))]
+OptionalOutput = Annotated[Path | None, Parameter(name=("--output", "-o"))]
+Names = Annotated[list[str] | None, Parameter(consume_multiple=True)]
+Threads = Annotated[int | None, Parameter(help="The number of threads; by default all. It does not change results.")]
+
+
+@Parameter(name="*", group="Reading files")
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    separator: str | None = None
+    """The character between cells, or "tab". By default: the commonest of , tab ; | in the first line."""
+    encoding: str | None = None
+    """The encoding of text files; by default UTF-8."""
+    no_header: bool = False
+    """The first line is data. Columns are then named x0, x1, and so on."""
+    decimal: str | None = None
+    """The decimal mark, "." or ",". By default it is found from the numbers."""
+
+    def files(self, paths: Sequence[str | Path], configured: dict[str, Any] | None = None) -> Files:
+        """Flags take precedence over the `configured` arguments of `Files`."""
+        flags = asdict(self) | {"header": False if self.no_header else None, "no_header": None}
+        return Files(list(paths), **(configured or {}) | given(flags))
+
+
+DEFAULT_READING = Reading()
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def check_output(output: Path | None, inputs: Sequence[str | Path]) -> None:
+    """Before any work: the output can be written, and would not replace an input."""
+    if output is None:
+        return
+    check_writable(output)
+    if output.is_file() and any(output.samefile(path) for pattern in inputs for path in expand(pattern)):
+        raise FieldwiseError(f"{output} is also an input, which would be lost. Choose another output.")

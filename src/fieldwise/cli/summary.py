@@ -1,0 +1,49 @@
+"""A few lines on a model, for the end of training and for inspect."""
+
+import sys
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from fieldwise.errors import quoted
+from fieldwise.models.model import Model
+from fieldwise.training.console import console_on, table_of
+
+
+def _goal(model: Model) -> str:
+    target = model.target
+    if target.trials:
+        return f"the rate of {quoted(target.name)} in {quoted(target.trials)}"
+    if target.labels:
+        return f"the probability that {quoted(target.name)} is {quoted(target.labels[1])}"
+    return quoted(target.name)
+
+
+def _quality(model: Model) -> list[tuple[str, str]]:
+    summary = model.summary
+    if "baseline_loss" not in summary:
+        return []
+    record, baseline = model.history[summary["best_epoch"] - 1], summary["baseline_loss"]
+    loss = record.get("valid_loss", record["train_loss"])
+    rows = f"{summary['n_valid_rows']:,} validation rows" if "valid_loss" in record else "the training rows"
+    gain = f" ({abs(1 - loss / baseline):.1%} {'better' if loss <= baseline else 'worse'})" if baseline else ""
+    name = "rmse" if model.target.task == "regression" else "logloss"
+    refit = ", then fitted again on all rows" if summary["refitted"] else ""
+    return [
+        ("trained on", f"{summary['n_rows']:,} rows; kept epoch {summary['best_epoch']}{refit}"),
+        (name, f"{loss:#.5g} on {rows}, against {baseline:#.5g} for a constant{gain}"),
+    ]
+
+
+def print_summary(model: Model, path: Path, seconds: float | None = None) -> None:
+    encoder, took = model.encoder, f", in {seconds:.1f} s" if seconds else ""
+    counts = len(encoder.field_names), encoder.n_features, model.scorer.n_parameters
+    sizes = "{:,} fields, {:,} features, {:,} parameters".format(*counts)
+    lines = [
+        ("model", f"{model.settings['model']} for {model.target.task}: {sizes}"),
+        ("predicts", _goal(model)),
+        ("settings", ", ".join(f"{name}={value}" for name, value in model.chosen.items())),
+        *_quality(model),
+        ("saved to" if seconds else "file", f"{path} ({decimal(path.expanduser().stat().st_size)}){took}"),
+    ]
+    console_on(sys.stdout).print(table_of(("", ""), lines))

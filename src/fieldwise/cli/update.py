@@ -1,0 +1,64 @@
+"""fieldwise update."""
+
+import time
+from pathlib import Path
+
+from fieldwise.analysis.evaluation import labelled_for
+from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
+from fieldwise.models.model import Model
+from fieldwise.training import fit
+from fieldwise.training.console import ConsoleProgress
+
+
+def run(
+    model: Path,
+    files: list[str],
+    /,
+    *,
+    output: Output,
+    target: str | None = None,
+    weight: str | None = None,
+    trials: str | None = None,
+    epochs: int = 1,
+    learning_rate: float | None = None,
+    forget_after: int | None = None,
+    threads: Threads = None,
+    reading: Reading = DEFAULT_READING,
+) -> None:
+    """Go on training a saved model with new rows. New ids get features of their own.
+
+    Parameters
+    ----------
+    model
+        A model file.
+    files
+        The new rows.
+    output
+        The model file to write. It may be MODEL itself.
+    target
+        The column to predict; by default as in training.
+    weight
+        A column of row weights; by default as in training.
+    trials
+        A column such as impressions; by default as in training.
+    epochs
+        Passes over the new rows; by default 1.
+    learning_rate
+        The step size; by default as in training.
+    forget_after
+        Drop the ids that this many updates in a row, this one included, have not had.
+    """
+    started = time.perf_counter()
+    check_output(output, files)
+    old = Model.load(model)
+    data = labelled_for(old, reading.files(files), target, weight or old.target.weight, trials)
+    with ConsoleProgress() as progress:
+        new = fit.update(
+            old, data, forget_after, progress, max_epochs=epochs, learning_rate=learning_rate, n_jobs=threads
+        )
+        new.save(output)
+        progress.note(
+            f"Learnt from {new.summary['n_rows'] - old.summary['n_rows']:,} rows: "
+            f"{old.encoder.n_features:,} features became {new.encoder.n_features:,}. "
+            f"Saved to {output}, in {time.perf_counter() - started:.1f} s."
+        )

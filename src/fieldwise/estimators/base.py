@@ -1,0 +1,140 @@
+"""What all estimators share: parameters in, a Model out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import polars as pl
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from fieldwise.features.kinds import kinds_from
+from fieldwise.models.model import Model
+from fieldwise.tables.table import Batch
+from fieldwise.training import checkpoints
+from fieldwise.training.console import ConsoleProgress
+from fieldwise.training.progress import QUIET, Progress
+from fieldwise.training.settings import Settings, thread_count
+
+_SETTINGS = {field.name for field in fields(Settings)}
+
+
+class Estimator(BaseEstimator):
+    """A parameter is the setting of the same name, or else one of the settings' options."""
+
+    _model_name: ClassVar[str]
+    _task: ClassVar[str]
+    _fitted: Model
+    n_jobs: int | None
+    verbose: bool
+
+    def _settings(self, **changes: Any) -> Settings:
+        parameters = {name: value for name, value in self.get_params(deep=False).items() if name != "verbose"}
+        options = {name: parameters.pop(name) for name in sorted(parameters.keys() - _SETTINGS)}
+        own: dict[str, Any] = {"model": self._model_name, "task": self._task, "options": options}
+        return Settings(**own | parameters | changes)
+
+    def _progress(self) -> AbstractContextManager[Progress]:
+        return ConsoleProgress() if self.verbose else nullcontext(QUIET)
+
+    def _keep(self, model: Model) -> Self:
+        self._fitted = model
+        if checkpoint := getattr(self, "checkpoint", None):
+            checkpoints.discard(Path(checkpoint))
+        return self
+
+    @classmethod
+    def _around(cls, model: Model, **parameters: Any) -> Self:
+        """An estimator with the settings that `model` was fitted with."""
+        given = model.settings | model.settings["options"] | {"columns": kinds_from(model.settings["columns"]) or None}
+        estimator = cls(**{name: given[name] for name in cls._get_param_names() if name in given} | parameters)
+        estimator._fitted = model
+        return estimator
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_fitted" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    @property
+    def _model(self) -> Model:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
+        return self._fitted
+
+    def _for_each_row(self, X: Any, work: Callable[[Batch, int], np.ndarray]) -> np.ndarray:
+        n_threads = thread_count(self.n_jobs)
+        return np.concatenate([work(batch, n_threads) for batch in self._model.batches(X)] or [np.empty(0)])
+
+    def _predictions(self, X: Any) -> np.ndarray:
+        return self._for_each_row(X, self._model.predict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the encoder and the parameters to one file, which `fieldwise.load` and the commands read."""
+        self._model.save(path)
+
+    def encode(self, X: Any) -> pl.DataFrame:
+        """The entries that the model sees, one to a line: row, field, feature and value."""
+        encoder, n_rows = self._model.encoder, 0
+        field_names, feature_names = (
+            pl.Series(encoder.field_names),
+            pl.Series(encoder.feature_names(), dtype=pl.String),
+        )
+        schema = {"row": pl.Int64, "field": pl.String, "feature": pl.String, "value": pl.Float32}
+        parts = [pl.DataFrame(schema=schema)]
+        for batch in self._model.batches(X):
+            rows = encoder.encode(batch).flat()
+            named = field_names.gather(rows.fields), feature_names.gather(rows.features)
+            parts.append(
+                pl.DataFrame(dict(zip(schema, (n_rows + rows.row_of_entries(), *named, rows.values), strict=True)))
+            )
+            n_rows += len(batch)
+        return pl.concat(parts)
+
+    @property
+    def n_features_in_(self) -> int:
+        layout = self._model.layout
+        return layout.width or len(layout.inputs) or self._model.encoder.n_features
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the input columns, where they had any."""
+        if not self._model.layout.is_named or self._model.layout.is_sparse:
+            raise AttributeError("The training data had no column names.")
+        return np.array(self._model.layout.inputs, object)
+
+    @property
+    def columns_(self) -> dict[str, Any]:
+        """The kind of each column, as inferred or declared. It can be passed back as `columns`."""
+        return self._model.encoder.kinds()
+
+    @property
+    def field_names_(self) -> list[str]:
+        return self._model.encoder.field_names
+
+    @property
+    def feature_names_(self) -> list[str]:
+        return self._model.encoder.feature_names()
+
+    @property
+    def best_params_(self) -> dict[str, Any]:
+        """The values used for the parameters that default to "auto". Pass them to fit without a search."""
+        return {name: value for name, value in self._model.chosen.items() if name in self._get_param_names()}
+
+    @property
+    def history_(self) -> list[dict[str, float]]:
+        """Each epoch's losses: log loss for a classifier, RMSE for a regressor."""
+        return [dict(record) for record in self._model.history]
+
+    @property
+    def n_iter_(self) -> int:
+        return len(self._model.history)

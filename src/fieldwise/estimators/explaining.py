@@ -1,0 +1,7 @@
+"""The estimators' `explain`."""
+
+from fieldwise.estimators.base import Estimator
+
+
+class Explains(Estimator):
+    pass

@@ -1,0 +1,137 @@
+"""Fitting to a target, and the predictions of classifiers and regressors."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils.validation import column_or_1d
+
+from fieldwise.analysis.evaluation import labelled_for
+from fieldwise.distributed.dispatch import fit_anywhere
+from fieldwise.errors import FieldwiseError
+from fieldwise.estimators.base import Estimator
+from fieldwise.estimators.explaining import Explains
+from fieldwise.estimators.recommending import Recommends
+from fieldwise.features.labelled import Labelled
+from fieldwise.features.target import Target, as_label
+from fieldwise.models.layout import Layout
+from fieldwise.training import fit
+
+
+def _flat(y: Any) -> Any:
+    if y is None or isinstance(y, str):
+        return y
+    if not hasattr(y, "shape") and not hasattr(y, "__arrow_c_stream__") and not hasattr(y, "__arrow_c_array__"):
+        y = (
+            y
+            if isinstance(y, list | tuple) and not any(isinstance(value, list | tuple) for value in y[:1])
+            else np.asarray(y)
+        )
+    return column_or_1d(y, warn=True) if len(getattr(y, "shape", ())) > 1 else y
+
+
+def _validation_rows(eval_set: Any, train: Labelled) -> Labelled:
+    if isinstance(eval_set, list) and eval_set and isinstance(eval_set[0], tuple):
+        if len(eval_set) > 1:
+            raise FieldwiseError("eval_set takes one (X, y) pair. Pass only the one to stop on.")
+        eval_set = eval_set[0]
+    X, y, weights = (*eval_set, None, None)[:3] if isinstance(eval_set, tuple) else (eval_set, None, None)
+    if y is None and train.target not in train.given.names:
+        raise FieldwiseError("eval_set needs its own targets. Pass (X, y).")
+    return train.companion(Layout.of(train.given, train.columns).open(X), _flat(y), weights)
+
+
+class Supervised(Explains, Recommends, Estimator):
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, eval_set: Any = None, trials: Any = None
+    ) -> Self:
+        """Learn the columns' encoding and the model.
+
+        X is a frame, a matrix, or one or more paths. `y`, `sample_weight` and `trials` are each a column's
+        name or a value for each row. With `trials`, such as impressions, `y` counts the positives among them.
+        `eval_set` is the rows to stop on: `(X, y)`, `(X, y, weights)`, or X alone if it has the named target.
+        """
+        settings, data = self._settings(), Labelled.of(X, _flat(y), sample_weight, trials)
+        valid = None if eval_set is None else _validation_rows(eval_set, data)
+        with self._progress() as progress:
+            return self._keep(fit_anywhere(data, settings, valid, progress))
+
+    def _partial_fit(
+        self, X: Any, y: Any, weights: Any, trials: Any, forget_after: int | None, target: Target | None
+    ) -> Self:
+        with self._progress() as progress:
+            if not self.__sklearn_is_fitted__():
+                settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None)
+                self._fitted = fit.fit(Labelled.of(X, _flat(y), weights, trials), settings, None, progress, target)
+                return self
+            data = labelled_for(self._model, X, _flat(y), weights, trials)
+            changes = {name: getattr(self, name, None) for name in ("learning_rate", "l2", "dropout", "n_jobs")}
+            self._fitted = fit.update(self._model, data, forget_after, progress, **changes)
+            return self
+
+
+class Classifier(ClassifierMixin, Supervised):
+    _task = "classification"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        sample_weight: Any = None,
+        *,
+        trials: Any = None,
+        forget_after: int | None = None,
+    ) -> Self:
+        """One more epoch, on these rows. New ids get features, and with `forget_after`, ids that this many
+        updates in a row have not had lose theirs. A first call whose rows have one label needs `classes`."""
+        target = None if classes is None else Target("y", self._task, tuple(np.unique(classes).tolist()))
+        if target and len(target.labels) != 2:
+            raise FieldwiseError(
+                f"Only binary classification is supported, but classes has {len(target.labels)} labels."
+            )
+        if (
+            target
+            and self.__sklearn_is_fitted__()
+            and set(map(as_label, target.labels)) != set(map(as_label, self.classes_))
+        ):
+            raise FieldwiseError(f"classes={classes!r} is not the same as in the first call, {self.classes_!r}.")
+        return self._partial_fit(X, y, sample_weight, trials, forget_after, target)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The negative label and the positive label."""
+        labels = self._model.target.labels
+        return np.array(labels, None if type(labels[0]) is type(labels[1]) else object)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`, of shape (rows, 2)."""
+        positive = self._predictions(X)
+        return np.column_stack([1 - positive, positive])
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self.classes_[(self._predictions(X) > 0.5).astype(int)]
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The raw score. Of a model with several draws: the log odds of their mean probability."""
+        model = self._model
+        return self._for_each_row(X, lambda batch, n_threads: model.link.decision(model.scores(batch, n_threads)))
+
+
+class Regressor(RegressorMixin, Supervised):
+    _task = "regression"
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, forget_after: int | None = None) -> Self:
+        """One more epoch, on these rows. New ids get features, and with `forget_after`, ids that this many
+        updates in a row have not had lose theirs."""
+        return self._partial_fit(X, y, sample_weight, None, forget_after, None)
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._predictions(X)

@@ -1,0 +1,1 @@
+"""Column kinds, their inference, and the encoder that turns tables into Rows."""

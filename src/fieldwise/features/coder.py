@@ -1,0 +1,77 @@
+"""A coder turns the columns of one declared kind into the entries of its fields."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from fieldwise.features.kinds import Kind
+from fieldwise.features.vocabulary import Growth
+from fieldwise.rows import Rows
+from fieldwise.tables.table import Batch
+
+K = TypeVar("K", bound=Kind)
+RARE, MISSING = "<rare>", "<missing>"
+
+
+class Coder(ABC, Generic[K]):
+    """It observes every batch of a pass, settles, and can then encode. Later passes let it grow.
+
+    Its features and fields are numbered from 0, and the feature −1 stands for no entry.
+    """
+
+    size = 0  # its number of features
+
+    def __init__(self, name: str, kind: K) -> None:
+        self.name, self.kind = name, kind
+        self.source: str = getattr(kind, "source", None) or name
+
+    @property
+    def sources(self) -> list[str]:
+        """The columns that `encode` reads."""
+        return [self.source]
+
+    @property
+    def observed(self) -> list[str]:
+        """The columns that `observe` reads."""
+        return self.sources
+
+    @property
+    def field_names(self) -> list[str]:
+        return [self.name]
+
+    @property
+    def owner(self) -> Coder:
+        """The coder whose features its entries use."""
+        return self
+
+    @abstractmethod
+    def observe(self, batch: Batch, growth: Growth) -> None: ...
+
+    @abstractmethod
+    def settle(self, growth: Growth) -> np.ndarray:
+        """End a pass. Returns the new number of each feature that it had before, or −1."""
+
+    @abstractmethod
+    def encode(self, batch: Batch) -> Rows: ...
+
+    @abstractmethod
+    def feature_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What was decided, for the summary."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """What it has learnt, as arrays and plain values."""
+
+    @abstractmethod
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+
+def normalized(values: np.ndarray, rows: np.ndarray, how: str) -> np.ndarray:
+    """Items' values, divided by a power of the number of items in their row."""
+    return values / np.bincount(rows)[rows] ** {"mean": 1.0, "sqrt": 0.5, "none": 0.0}[how]

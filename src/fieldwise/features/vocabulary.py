@@ -1,0 +1,165 @@
+"""Which values have a feature of their own, and the counting that decides it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fieldwise.kernels import hashing
+from fieldwise.rows import offsets_of
+from fieldwise.tables.cells import canonical
+
+# With fewer one-off values than this, a shared feature for them would learn too little to be worth their own.
+_ENOUGH_SINGLES = 20
+
+
+@dataclass(frozen=True)
+class Growth:
+    """How vocabularies may change in one pass over the data."""
+
+    update: int = 0  # 0 for the first fit, then 1, 2, … for each partial_fit
+    forget_after: int | None = None  # drop values unseen in this many updates
+    budget: int = 2**22  # values that each vocabulary may hold on trial, below their minimum count
+
+
+def _packed(texts: pl.Series) -> tuple[np.ndarray, np.ndarray]:
+    joined = texts.str.join("").cast(pl.Binary).item()
+    return np.frombuffer(joined, np.uint8), texts.str.len_bytes().to_numpy(writable=True)
+
+
+def keys_of(texts: pl.Series) -> np.ndarray:
+    """A stable 64-bit key for each text. There must be no nulls."""
+    keys = np.empty(len(texts), np.uint64)
+    hashing.hash_texts(*_packed(texts), keys)
+    return keys
+
+
+class KeyIndex:
+    """Numbers 64-bit keys in the order in which they were added."""
+
+    def __init__(self, keys: np.ndarray | None = None) -> None:
+        self.size = 0
+        self._known, self._slots = np.empty(0, np.uint64), np.full(1, -1, np.int32)
+        if keys is not None:
+            self.add(keys)
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._known[: self.size]
+
+    def _look_up(self, keys: np.ndarray, add: bool) -> np.ndarray:
+        found = np.empty(len(keys), np.int32)
+        self.size = hashing.look_up(np.require(keys, np.uint64, "CW"), self._slots, self._known, self.size, add, found)
+        return found
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's number, or −1."""
+        return self._look_up(keys, add=False)
+
+    def add(self, keys: np.ndarray) -> np.ndarray:
+        if self.size + len(keys) > len(self._known):
+            held, room = self.keys, 1 << (self.size + len(keys)).bit_length()
+            self.size, self._known, self._slots = (0, np.empty(room, np.uint64), np.full(2 * room, -1, np.int32))
+            self._look_up(held, add=True)
+        return self._look_up(keys, add=True)
+
+
+class Vocabulary:
+    """Counts keys, or texts by their keys, over a pass; `settle` then numbers those that stay.
+
+    Between the first count and `settle`, the index also holds values that are only on trial.
+    """
+
+    def __init__(self, min_count: int | None = None) -> None:
+        self.min_count = min_count
+        self.size = 0
+        self.n_counted = self.n_distinct = 0  # in the last pass
+        self.index = KeyIndex()
+        self.texts = pl.Series(dtype=pl.String)  # stays empty where bare keys are counted
+        self._last_seen = np.empty(0, np.int32)
+        self._counts = np.empty(0, np.int64)
+
+    def find_texts(self, texts: pl.Series) -> np.ndarray:
+        """Each text's number, or −1. Only texts that are not found as they stand need respelling."""
+        found = self.index.find(keys_of(texts))
+        if len(missed := np.flatnonzero(found < 0)):
+            found[missed] = self.index.find(keys_of(canonical(texts.gather(missed))))
+        return found
+
+    def count_texts(self, texts: pl.Series, growth: Growth) -> None:
+        found = self.index.find(keys_of(texts))
+        if len(missed := np.flatnonzero(found < 0)):
+            spelled, before = canonical(texts.gather(missed)), self.index.size
+            found[missed] = added = self.index.add(keys_of(spelled))
+            first = np.empty(self.index.size - before, np.int64)
+            first[added[added >= before] - before] = np.flatnonzero(added >= before)
+            # A copy, so that the batch's text, to which a Polars string points, can be freed.
+            self.texts = pl.concat([self.texts, spelled.gather(first) + ""])
+        self._tally(found, growth)
+
+    def count_keys(self, keys: np.ndarray, growth: Growth) -> None:
+        found = self.index.find(keys)
+        missed = np.flatnonzero(found < 0)
+        found[missed] = self.index.add(keys[missed])
+        self._tally(found, growth)
+
+    def _threshold(self, growth: Growth) -> int:
+        return self.min_count or (1 if growth.update else 2)
+
+    def _tally(self, found: np.ndarray, growth: Growth) -> None:
+        if len(self._counts) < self.index.size:
+            self._counts = np.pad(self._counts, (0, 2 * self.index.size - len(self._counts)))
+        np.add.at(self._counts, found, 1)
+        if self.index.size - self.size <= growth.budget:
+            return
+        counts = self._counts[: self.index.size]
+        on_trial = self.size + np.flatnonzero(counts[self.size :] < self._threshold(growth))
+        if len(on_trial) > growth.budget:  # Forget the half that was seen least, oldest first.
+            forgotten = on_trial[np.argsort(counts[on_trial], kind="stable")[: len(on_trial) // 2]]
+            self._keep(np.delete(np.arange(self.index.size), forgotten))
+
+    def _keep(self, kept: np.ndarray) -> None:
+        self.index, self._counts = KeyIndex(self.index.keys[kept]), self._counts[kept]
+        if len(self.texts):
+            self.texts = self.texts.gather(kept).rechunk()
+
+    def settle(self, growth: Growth, order: np.ndarray | None = None) -> np.ndarray:
+        """Keep what was counted often enough, and return each old value's new number, or −1.
+
+        Old values keep their order and new ones follow, the most frequent first, unless `order` gives a
+        sort key for each of `index.keys`.
+        """
+        old, total = self.size, self.index.size
+        self._counts = counts = np.pad(self._counts[:total], (0, max(total - len(self._counts), 0)))
+        self.n_counted, self.n_distinct = int(counts.sum()), np.count_nonzero(counts)
+        threshold = self._threshold(growth)
+        if self.min_count is None and np.count_nonzero(counts == 1) < _ENOUGH_SINGLES:
+            threshold = 1
+        last_seen = np.where(counts > 0, growth.update, np.pad(self._last_seen, (0, total - old))).astype(np.int32)
+        staying = np.flatnonzero(growth.update - last_seen[:old] < (growth.forget_after or np.inf))
+        new = old + np.flatnonzero(counts[old:] >= threshold)
+        kept = np.concatenate([staying, new[np.lexsort((self.index.keys[new], -counts[new]))]])
+        if order is not None:
+            kept = kept[np.argsort(order[kept], kind="stable")]
+        self._keep(kept)
+        self.size, self._last_seen, self._counts = len(kept), last_seen[kept], np.empty(0, np.int64)
+        moved = np.full(total, -1)
+        moved[kept] = np.arange(len(kept))
+        return moved[:old]
+
+    def state(self) -> dict[str, Any]:
+        if not len(self.texts):
+            return {"keys": self.index.keys, "last_seen": self._last_seen}
+        text, lengths = _packed(self.texts)
+        return {"text": text, "lengths": lengths, "last_seen": self._last_seen}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if "text" in state:
+            text, offsets = state["text"].tobytes(), offsets_of(state["lengths"]).tolist()
+            self.texts = pl.Series([text[a:b].decode() for a, b in pairwise(offsets)], dtype=pl.String)
+        self.index = KeyIndex(keys_of(self.texts) if "text" in state else state["keys"])
+        self.size, self._last_seen = self.index.size, state["last_seen"]

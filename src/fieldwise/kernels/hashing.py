@@ -1,0 +1,77 @@
+"""Stable 64-bit keys for text, and an open-addressing table from keys to positions.
+
+Model files hold these keys, so `hash_texts` and `mix` must never change.
+"""
+
+import numpy as np
+
+from fieldwise.kernels.jit import inline, kernel
+from fieldwise.kernels.simd import address, prefetch
+
+_AHEAD = 8
+
+
+@inline
+def mix(key: np.uint64) -> np.uint64:
+    """The SplitMix64 finaliser: a one-to-one scramble."""
+    key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return key ^ (key >> np.uint64(31))
+
+
+@inline
+def uniform(seed: np.uint64, counter: int) -> float:
+    """The `counter`-th number in (0, 1) of the stream `seed`."""
+    bits = mix(np.uint64(seed) + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15))
+    return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+@kernel
+def hash_texts(text: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> None:
+    """A key for each of the strings that lie end to end in `text`."""
+    byte = address(text, 0)
+    for i in range(len(lengths)):
+        length = np.int64(lengths[i])
+        key = mix(np.uint64(length))
+        for start in range(0, length, 8):
+            word = np.uint64(0)
+            for position in range(start, min(start + 8, length)):
+                word = word << np.uint64(8) | np.uint64(byte[position])
+            key = mix(key ^ word)
+        keys[i] = key
+        byte = address(byte, length)
+
+
+@inline
+def _slot_of(key: np.uint64, slots: np.ndarray, known: np.ndarray) -> int:
+    """The slot that holds `key`, or the empty one where it belongs."""
+    mask = len(slots) - 1
+    slot, entry, known_key = np.int64(mix(key) >> np.uint64(1)) & mask, address(slots, 0), address(known, 0)
+    while entry[slot] >= 0 and known_key[entry[slot]] != key:
+        slot = (slot + 1) & mask
+    return slot  # type: ignore[return-value]
+
+
+@kernel
+def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, size: int, add: bool, found: np.ndarray) -> int:
+    """Each key's position in `known[:size]`, or −1. With `add`, new keys are appended. Returns the new size."""
+    mask, last = len(slots) - 1, len(keys) - 1
+    for i in range(len(keys)):
+        prefetch(address(slots, np.int64(mix(keys[min(i + _AHEAD, last)]) >> np.uint64(1)) & mask))
+        slot = _slot_of(keys[i], slots, known)
+        if add and slots[slot] < 0:
+            slots[slot], known[size] = size, keys[i]
+            size += 1
+        found[i] = slots[slot]
+    return size
+
+
+@kernel
+def draw_factors(features: np.ndarray, seed: np.uint64, scale: float, k: int, out: np.ndarray) -> None:
+    """Fill `out[j, :, :k]`, for each j in `features`, with uniform noise of standard deviation `scale`."""
+    n_vectors = out.shape[1]
+    for j in features:
+        stream = mix(seed + mix(np.uint64(j)))
+        for vector in range(n_vectors):
+            for factor in range(k):
+                out[j, vector, factor] = (uniform(stream, vector * k + factor) - 0.5) * scale * 12**0.5

@@ -1,0 +1,211 @@
+"""Explicit float32 vectors, pointers and prefetch for Numba.
+
+Everything here is generic LLVM, which splits a vector of any length into the registers that the CPU has.
+Vectors support `+`, `-`, `*` and `/`, with each other and with scalars.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import (
+    NativeValue,
+    intrinsic,
+    lower_builtin,
+    models,
+    register_model,
+    type_callable,
+    typeof_impl,
+    unbox,
+)
+
+_FLOAT = ir.FloatType()
+_INT32 = ir.IntType(32)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector length as an argument: a kernel is compiled, and cached, once for each length."""
+
+    count: int
+
+
+class _LanesType(types.Opaque):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"Lanes({count})")
+
+
+class _VectorType(types.Type):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"Vector({count})")
+
+
+register_model(_LanesType)(models.OpaqueModel)
+typeof_impl.register(Lanes)(lambda lanes, _: _LanesType(lanes.count))
+unbox(_LanesType)(lambda _type, _object, c: NativeValue(c.context.get_dummy_value()))
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _VectorType) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.count))
+
+
+def _count(lanes: Any) -> int:
+    return lanes.count if isinstance(lanes, _LanesType) else lanes.literal_value
+
+
+def _shuffle(builder: Any, vector: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(picks)), picks))
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any, count: int) -> Any:
+    if isinstance(kind, _VectorType):
+        return value
+    scalar = context.cast(builder, value, kind, types.float32)
+    first = builder.insert_element(ir.Constant(ir.VectorType(_FLOAT, 1), None), scalar, _INT32(0))
+    return _shuffle(builder, first, [0] * count)
+
+
+@intrinsic
+def width(_: Any, lanes: Any) -> Any:
+    """The vector length, as a constant."""
+    return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, lanes.count)
+
+
+@intrinsic
+def address(_: Any, array: Any, index: Any) -> Any:
+    """A pointer to `array[index]`. Indexing it skips Numba's test for negative indices."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        position = context.cast(builder, args[1], index, types.intp)
+        if isinstance(array, types.CPointer):
+            return builder.gep(args[0], [position])
+        view = context.make_array(array)(context, builder, args[0])
+        if array.ndim == 1 and array.layout == "C":
+            return builder.gep(view.data, [position])
+        stride = builder.extract_value(view.strides, 0)
+        start = builder.bitcast(view.data, cgutils.voidptr_t)
+        return builder.bitcast(builder.gep(start, [builder.mul(position, stride)]), view.data.type)
+
+    return types.CPointer(array.dtype)(array, index), build
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, lanes: Any) -> Any:
+    count = _count(lanes)
+    return _VectorType(count)(lanes), lambda *_: ir.Constant(ir.VectorType(_FLOAT, count), None)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, pointer: Any, lanes: Any) -> Any:
+    count = _count(lanes)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.bitcast(args[0], ir.VectorType(_FLOAT, count).as_pointer()), align=4)
+
+    return _VectorType(count)(pointer, lanes), build
+
+
+@intrinsic
+def store(_: Any, pointer: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=4)
+
+    return types.void(pointer, vector), build
+
+
+@intrinsic
+def doubled(_: Any, lanes: Any) -> Any:
+    """Twice the vector length."""
+    return _LanesType(2 * lanes.count)(lanes), lambda context, *_: context.get_dummy_value()
+
+
+@intrinsic
+def join(_: Any, low: Any, high: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        picks = list(range(2 * low.count))
+        return builder.shuffle_vector(*args, ir.Constant(ir.VectorType(_INT32, len(picks)), picks))
+
+    return _VectorType(2 * low.count)(low, low), build
+
+
+@intrinsic
+def halves(_: Any, vector: Any) -> Any:
+    count = vector.count // 2
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = [_shuffle(builder, args[0], list(range(first, first + count))) for first in (0, count)]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(_VectorType(count), 2)(vector), build
+
+
+@intrinsic
+def spread(_: Any, scalar: Any, lanes: Any) -> Any:
+    """The scalar in every lane."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _broadcast(context, builder, args[0], scalar, lanes.count)
+
+    return _VectorType(lanes.count)(scalar, lanes), build
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, added in halves: the order is the same on every CPU."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes, count = args[0], vector.count
+        while count % 2 == 0:
+            count //= 2
+            low = _shuffle(builder, lanes, list(range(count)))
+            lanes = builder.fadd(low, _shuffle(builder, lanes, list(range(count, 2 * count))))
+        result = builder.extract_element(lanes, _INT32(0))
+        for lane in range(1, count):
+            result = builder.fadd(result, builder.extract_element(lanes, _INT32(lane)))
+        return result
+
+    return types.float32(vector), build
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Start loading the cache line at `pointer`. Any address is safe."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [builder.bitcast(args[0], cgutils.voidptr_t), _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.void(pointer), build
+
+
+@type_callable(operator.add)
+@type_callable(operator.sub)
+@type_callable(operator.mul)
+@type_callable(operator.truediv)
+def _arithmetic_type(_: Any) -> Any:
+    return lambda left, right: next((kind for kind in (left, right) if isinstance(kind, _VectorType)), None)
+
+
+def _lower_arithmetic(python_operator: Any, instruction: str) -> None:
+    @lower_builtin(python_operator, _VectorType, _VectorType)
+    @lower_builtin(python_operator, _VectorType, types.Number)
+    @lower_builtin(python_operator, types.Number, _VectorType)
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        count = signature.return_type.count
+        left = _broadcast(context, builder, args[0], signature.args[0], count)
+        right = _broadcast(context, builder, args[1], signature.args[1], count)
+        return getattr(builder, instruction)(left, right, flags=("contract",))  # allows fused multiply-add
+
+
+_lower_arithmetic(operator.add, "fadd")
+_lower_arithmetic(operator.sub, "fsub")
+_lower_arithmetic(operator.mul, "fmul")
+_lower_arithmetic(operator.truediv, "fdiv")

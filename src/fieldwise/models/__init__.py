@@ -1,0 +1,1 @@
+"""Fitted parameters, how they score rows, and the model file."""

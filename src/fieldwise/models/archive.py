@@ -1,0 +1,87 @@
+"""Nested arrays and plain values in one checksummed safetensors file. docs/model-file.md has the format."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from fieldwise._version import __version__
+from fieldwise.errors import FieldwiseError
+from fieldwise.files import replacing
+
+FORMAT_VERSION = 1
+_KEY = "fieldwise"
+_TENSOR = "$tensor"
+_BLANK = "0" * 32
+# The start of the metadata as it stands in the file: JSON inside a JSON string.
+_CHECKSUM = re.compile(rb'"fieldwise":"\{\\"checksum\\": \\"([0-9a-f]{32})')
+_HEAD_LENGTH = 256
+
+
+def _split(value: Any, tensors: dict[str, np.ndarray], place: str) -> Any:
+    if isinstance(value, np.ndarray):
+        tensors[name := f"{len(tensors)}{place}"] = np.require(value, requirements="C")
+        return {_TENSOR: name}
+    if isinstance(value, dict):
+        return {key: _split(item, tensors, f".{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_split(item, tensors, place) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _checksum(file: BinaryIO) -> tuple[int, bytes, bytes] | None:
+    """Where the checksum stands, what it says, and that of the file with zeros in its place."""
+    head = file.read(_HEAD_LENGTH)
+    if not (found := _CHECKSUM.search(head)):
+        return None
+    digest = xxhash.xxh3_128(head[: found.start(1)] + _BLANK.encode() + head[found.end(1) :])
+    while chunk := file.read(2**20):
+        digest.update(chunk)
+    return found.start(1), found[1], digest.hexdigest().encode()
+
+
+def write(path: str | os.PathLike[str], content: str, state: dict[str, Any]) -> None:
+    """`content` says what the file holds: "model" or "checkpoint"."""
+    tensors: dict[str, np.ndarray] = {}
+    header = {"checksum": _BLANK, "format_version": FORMAT_VERSION, "written_by": __version__}
+    metadata = json.dumps(header | {content: _split(state, tensors, "")})
+    try:
+        with replacing(path) as unfinished:
+            safetensors.numpy.save_file(tensors, unfinished, {_KEY: metadata})
+            with unfinished.open("r+b") as file:
+                checksum = _checksum(file)
+                assert checksum is not None
+                file.seek(checksum[0])
+                file.write(checksum[2])
+    except (OSError, safetensors.SafetensorError) as error:
+        raise FieldwiseError(f"Cannot write {path}: {error}. Any file that was there is unchanged.") from None
+
+
+def read(path: str | os.PathLike[str], content: str) -> dict[str, Any]:
+    path = Path(path).expanduser()
+    with path.open("rb") as file:
+        checksum, identity = _checksum(file), os.fstat(file.fileno())
+        if checksum is None:
+            raise FieldwiseError(f"{path} is not a fieldwise {content} file, or its start is damaged.")
+        if checksum[1] != checksum[2]:
+            raise FieldwiseError(f"{path} is damaged or cut short: its checksum is wrong. Copy or save it again.")
+        with safetensors.safe_open(path, "numpy", backend="pread") as opened:
+            if not os.path.samestat(identity, path.stat()):  # replaced since it was checked
+                return read(path, content)
+            metadata, tensors = opened.metadata()[_KEY], opened.get_tensors()
+    header = json.loads(
+        metadata, object_hook=lambda item: tensors[item[_TENSOR]] if isinstance(item.get(_TENSOR), str) else item
+    )
+    if header["format_version"] > FORMAT_VERSION:
+        raise FieldwiseError(
+            f"{path} was written by fieldwise {header['written_by']}, in a newer format. Upgrade fieldwise."
+        )
+    if content not in header:
+        raise FieldwiseError(f"{path} is a fieldwise file, but not a {content}.")
+    return header[content]

@@ -1,0 +1,104 @@
+"""A fitted model: everything between a raw row and its prediction."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fieldwise.errors import FieldwiseError
+from fieldwise.features.encoder import Encoder
+from fieldwise.features.target import Target
+from fieldwise.models import archive
+from fieldwise.models.layout import Layout
+from fieldwise.models.scorer import Link, Scorer
+from fieldwise.rows import Rows
+from fieldwise.tables.table import Batch
+
+# Imported on demand, as some need an extra. A model file can name only these.
+_FAMILIES = {
+    "factorization": ("factorization", "Factorization"),
+    "foreign": ("foreign", "Foreign"),
+    "network": ("network", "NetworkScorer"),
+}
+
+
+def scorer_from(state: dict[str, Any]) -> Scorer:
+    module, name = _FAMILIES[state["family"]]
+    return getattr(import_module(f"fieldwise.models.{module}"), name).from_state(state)
+
+
+@dataclass
+class Model:
+    encoder: Encoder
+    layout: Layout
+    target: Target
+    scorer: Scorer
+    link: Link
+    settings: dict[str, Any]  # as given, in plain values; "model" names the kind of model
+    chosen: dict[str, Any] = field(default_factory=dict)  # what was used where the settings left it open
+    history: list[dict[str, float]] = field(default_factory=list)  # each epoch's losses
+    summary: dict[str, Any] = field(default_factory=dict)  # counts of rows, the target's mean, the best epoch
+    optimizer: dict[str, Any] = field(default_factory=dict)  # what its solver needs to go on
+    background: Rows | None = None  # a sample of the training rows
+    extras: dict[str, Any] = field(default_factory=dict)  # arrays and plain values that other parts keep here
+
+    def batches(self, data: Any, also: Sequence[str] = ()) -> Iterator[Batch]:
+        """The rows of `data`, with the columns that the encoder reads and those in `also`."""
+        return self.layout.open(data).batches(list(dict.fromkeys([*self.encoder.sources, *also])))
+
+    def scores(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
+        """Shape (draws, rows), before the link."""
+        scores = self.scorer.score(self.encoder.encode(batch, n_threads), n_threads)
+        if not (finite := np.isfinite(scores).all(0)).all():
+            raise FieldwiseError(f"{batch.place(int(finite.argmin()))} has values too large to score. Scale them down.")
+        return scores
+
+    def predict(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
+        """The positive label's probability, or the predicted value."""
+        return self.link.predict(self.scores(batch, n_threads))
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {
+            "encoder": self.encoder.state(),
+            "layout": asdict(self.layout),
+            "target": asdict(self.target),
+            "scorer": self.scorer.state(),
+            "link": asdict(self.link),
+            "background": None if self.background is None else self.background.state(),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Model:
+        parts: dict[str, Any] = {
+            "encoder": Encoder.from_state(state["encoder"]),
+            "layout": Layout(**state["layout"]),
+            "target": Target(**state["target"] | {"labels": tuple(state["target"]["labels"])}),
+            "scorer": scorer_from(state["scorer"]),
+            "link": Link(**state["link"]),
+            "background": state["background"] and Rows.of(**state["background"]),
+        }
+        model = cls(**state | parts)
+        if model.scorer.n_features != model.encoder.n_features:
+            raise ValueError("the encoder and the parameters differ in their number of features")
+        return model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model.from_state, (self.state(),)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        archive.write(path, "model", self.state())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Model:
+        state = archive.read(path, "model")
+        try:
+            return cls.from_state(state)
+        except FieldwiseError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise FieldwiseError(f"{path} does not hold a model that this version can use ({error!r}).") from error

@@ -1,0 +1,97 @@
+"""One column of a batch, read as ids or numbers, with errors that say where."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from fieldwise.errors import FieldwiseError, quoted
+
+MISSING_MARKERS = ["", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n"]
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def canonical(texts: pl.Series) -> pl.Series:
+    """One spelling for each id: no outer spaces, 7 for 7.0, lower-case booleans, and "" for what is missing."""
+    text = pl.first().str.strip_chars()
+    lower = text.str.to_lowercase()
+    spelling = (
+        pl.when(lower.is_in(MISSING_MARKERS))
+        .then(pl.lit(""))
+        .when(lower.is_in(["true", "false"]))
+        .then(lower)
+        .otherwise(text.str.replace(r"^(-?\d+)\.0+$", "${1}"))
+    )
+    return texts.to_frame().select(spelling.fill_null("")).to_series()
+
+
+@dataclass(frozen=True)
+class Cells:
+    series: pl.Series
+    place: Callable[[int], str]  # where the i-th cell is, such as "ads.csv, line 7"
+    decimal: str = "."
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    def holding(self, series: pl.Series) -> Cells:
+        return replace(self, series=series.alias(self.series.name))
+
+    def error(self, position: int, problem: str) -> FieldwiseError:
+        value = self.series[int(position)]
+        shown = "an empty cell" if value is None else quoted(value.to_list() if isinstance(value, pl.Series) else value)
+        return FieldwiseError(f"{self.place(position)}, column {quoted(self.series.name)}: {shown} {problem}")
+
+    def reject(self, bad: np.ndarray, problem: str) -> None:
+        if bad.any():
+            raise self.error(int(bad.argmax()), problem)
+
+    def texts(self) -> pl.Series:
+        """The cells as text, with "" for null. `canonical` finishes the job."""
+        series = self.series
+        if series.dtype.is_nested():
+            raise self.error(0, "is not a single value. Declare the column MultiValued, Sequence or Vector.")
+        if series.dtype.is_float():
+            whole = series.cast(pl.Int128, strict=False)
+            spelled = pl.when(whole.cast(series.dtype) == series).then(whole.cast(pl.String))
+            series = pl.select(spelled.otherwise(series.cast(pl.String))).to_series()
+        elif series.dtype == pl.Duration:
+            series = series.dt.total_microseconds()
+        return series.cast(pl.String).fill_null("")
+
+    def parse_numbers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Float64 numbers, NaN where there is none, and a mask of the cells that hold something else."""
+        dtype = self.series.dtype
+        unreadable = np.zeros(len(self), bool)
+        if dtype == pl.Duration:
+            return self.series.dt.total_microseconds().cast(pl.Float64).to_numpy() / 1e6, unreadable
+        if dtype.is_numeric() or dtype in (pl.Boolean, pl.Null):
+            return self.series.cast(pl.Float64).to_numpy(writable=True), unreadable
+        texts = self.texts()
+        if self.decimal == ",":  # Swapped, so that a point, which may group thousands, is not read.
+            texts = texts.str.replace_many([",", "."], [".", ","])
+        numbers = texts.cast(pl.Float64, strict=False).to_numpy(writable=True)
+        retry = np.flatnonzero(np.isnan(numbers) & (texts != "").to_numpy())
+        if len(retry):
+            cleaned = canonical(texts.gather(retry)).replace({"true": "1", "false": "0"})
+            numbers[retry] = cleaned.str.replace("−", "-").cast(pl.Float64, strict=False).to_numpy()
+            unreadable[retry] = np.isnan(numbers[retry]) & (cleaned != "").to_numpy()
+        return numbers, unreadable
+
+    def numbers(self) -> np.ndarray:
+        """Float64 numbers, NaN where missing."""
+        numbers, unreadable = self.parse_numbers()
+        if unreadable.any():
+            position = int(unreadable.argmax())
+            remedy = "Correct or empty the cell, or declare the column Categorical."
+            if self.texts().slice(position, 1).str.contains(r"^[-+\s\d]*\d[.,' ][\d.,' ]+$").item():
+                remedy = (
+                    f"The decimal mark is taken to be {self.decimal!r}: set another with --decimal "
+                    "(decimal= of fieldwise.Files), and save numbers without thousands separators."
+                )
+            raise self.error(position, f"is not a number. {remedy}")
+        self.reject(np.abs(numbers) > _LARGEST, "is infinite or too large. Replace it, or empty the cell.")
+        return numbers

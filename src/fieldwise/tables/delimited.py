@@ -1,0 +1,130 @@
+"""CSV and its kin. Every cell is read as text; its column's kind decides what it means."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+import polars as pl
+
+from fieldwise.errors import FieldwiseError
+from fieldwise.limits import MAX_LINE_LENGTH
+from fieldwise.tables.table import Batch, Table, check_names
+from fieldwise.tables.text import count_byte, encoding_error, open_text, read_chunk, read_line
+
+_SEPARATORS = ",\t;|"
+_NUMBER_WITH_COMMA = r"^\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*$"
+_THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}[,.]\d{3}\s*$"
+
+
+def _decimal_mark(frame: pl.DataFrame) -> str | None:
+    """The mark that the cells show beyond doubt, if any: 1,234 and 1.234 could be whole numbers."""
+    for mark in ".,":
+        pattern = _NUMBER_WITH_COMMA.replace(",", re.escape(mark))
+        for column in frame:
+            marked = column.filter(column.str.contains(mark, literal=True))
+            if marked.str.contains(pattern).all() and not marked.str.contains(_THOUSANDS).all():
+                return mark
+    return None
+
+
+class DelimitedFile(Table):
+    is_text = True
+
+    def __init__(self, path: Path, separator: str | None, encoding: str, header: bool, decimal: str | None) -> None:
+        self.path, self.label, self.encoding, self.is_named = path, str(path), encoding, header
+        self.decimal = decimal
+        self._lines_before_rows = 0
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
+        with open_text(path, encoding) as file:
+            while (line := read_line(file, path)) and (not line.strip(_SEPARATORS + " \n") or line.startswith("sep=")):
+                self._lines_before_rows += 1
+            if not line:
+                raise FieldwiseError(f"{path} is empty.")
+            if "\0" in line:
+                raise encoding_error(path, encoding)
+            self.separator = separator or max(_SEPARATORS, key=re.sub('"[^"]*"', "", line).count)
+            reader = self._reader(chain([line], iter(lambda: read_line(file, path), "")))
+            cells = self._next_row(reader, self._lines_before_rows + 1)
+        if header:
+            self._lines_before_rows += reader.line_num
+        # Nameless columns are pandas' index, or what a spreadsheet leaves after the last column.
+        self._all_names = [cell.strip() if header else f"x{i}" for i, cell in enumerate(cells)]
+        self.names = check_names([name for name in self._all_names if name], self.label)
+
+    def _reader(self, lines: Iterator[str]) -> "csv._reader":  # type: ignore[name-defined]
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+
+    def _next_row(self, reader: Iterator[list[str]], line: int) -> list[str]:
+        try:
+            return next(reader)
+        except csv.Error as error:
+            raise FieldwiseError(
+                f"{self.path}, line {line} has a stray or unclosed quote ({error}). "
+                'Put the cell in quotes, and write a quote inside it as "".'
+            ) from None
+
+    def hint(self) -> str:
+        if len(self.names) == 1:
+            return " Remove any title above the header, or give --separator if that is several columns."
+        if self.is_named and any(re.fullmatch(r"-?[\d.]+", name) for name in self.names):
+            return " If the first line is data, give --no-header."
+        return ""
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        position = {name: i for i, name in enumerate(self._all_names)}
+        wanted = {name: position[own] for name, own in self.match(names).items()}
+        with open_text(self.path, self.encoding) as file:
+            for _ in range(self._lines_before_rows):
+                file.readline()
+            line = self._lines_before_rows + 1
+            while chunk := read_chunk(file, self.path):
+                frame, lines, n_lines = self._parse_regular(chunk) or self._parse_any(chunk, file, line)
+                if self.decimal is None:
+                    self.decimal = _decimal_mark(frame.head(2000)) or "."
+                columns = {name: frame.to_series(i).alias(name) for name, i in wanted.items()}
+                if len(lines):
+                    yield Batch(columns, line + lines, f"{self.path}, line", self.decimal)
+                line += n_lines
+
+    def _schema(self) -> dict[str, type[pl.String]]:
+        return {str(i): pl.String for i in range(len(self._all_names))}
+
+    def _parse_regular(self, chunk: str) -> tuple[pl.DataFrame, np.ndarray, int] | None:
+        """Polars, where every line is one whole row. It pads short rows silently, so separators are counted."""
+        data, width = chunk.encode(), len(self._all_names)
+        n_quotes = count_byte(data, '"')
+        if width == 1 or self.separator == " " or n_quotes % 2 or (n_quotes and self.separator + ' "' in chunk):
+            return None
+        try:
+            frame = pl.read_csv(data, has_header=False, separator=self.separator, schema=self._schema())
+        except pl.exceptions.PolarsError:
+            return None
+        n_lines, n_separators = count_byte(data, "\n"), count_byte(data, self.separator)
+        if n_quotes:
+            n_separators -= sum(frame.select(pl.all().str.count_matches(self.separator, literal=True).sum()).row(0))
+        if len(frame) != n_lines or n_separators != n_lines * (width - 1):
+            return None
+        return frame, np.arange(n_lines), n_lines
+
+    def _parse_any(self, chunk: str, file: TextIO, first_line: int) -> tuple[pl.DataFrame, np.ndarray, int]:
+        """The csv module, which knows its line, and reads on when the chunk ends inside quotes."""
+        reader = self._reader(chain(io.StringIO(chunk), iter(lambda: read_line(file, self.path), "")))
+        rows, lines, width, n_lines = [], [], len(self._all_names), chunk.count("\n")
+        while (line := reader.line_num) < n_lines:
+            cells = self._next_row(reader, first_line + line)
+            if len(cells) < width and not "".join(cells).strip():
+                continue
+            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+                raise FieldwiseError(
+                    f"{self.path}, line {first_line + line} has {len(cells)} cells, but the first line has {width}. "
+                    f"Complete or remove the line, quote cells that hold {self.separator!r}, "
+                    "and remove any title above the header."
+                )
+            rows.append(cells[:width])
+            lines.append(line)
+        return (pl.DataFrame(rows, schema=self._schema(), orient="row"), np.array(lines, np.int64), reader.line_num)

@@ -1,0 +1,142 @@
+"""Data frames, dense arrays and Parquet files."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import polars as pl
+
+from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.tables.table import BATCH_CELLS, Batch, Table, check_names
+
+_LISTS = (list, tuple, set, frozenset, np.ndarray)
+
+
+def _from_objects(name: str, values: list) -> pl.Series:
+    """Python values of any mix of types. Where they differ, all become text, which loses no id."""
+    kinds = set(map(type, values)) - {type(None)}
+    if any(issubclass(kind, _LISTS) for kind in kinds):
+        lists = [list(v) if isinstance(v, _LISTS) else [] if v is None or v != v else [v] for v in values]
+        items = _from_objects(name, [item for items in lists for item in items])
+        rows = np.repeat(np.arange(len(lists)), [len(items) for items in lists])
+        grouped = pl.DataFrame({"row": rows, "items": items}).group_by("row", maintain_order=True).agg("items")
+        every = pl.DataFrame({"row": np.arange(len(lists))}).join(grouped, "row", "left", maintain_order="left")
+        return every["items"].alias(name)
+    if len(kinds) <= 1:
+        try:
+            series = pl.Series(name, values)
+            if not series.dtype.is_object() and not series.dtype.is_nested():
+                return series
+        except (TypeError, OverflowError):
+            pass
+    return pl.Series(name, [None if value is None else _spelled(value) for value in values], pl.String)
+
+
+def _spelled(value: object) -> str:
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def series_of(name: str, values: Any) -> pl.Series:
+    """Any one-dimensional collection as a Polars series. pandas needs no PyArrow here."""
+    if isinstance(values, pl.Series):
+        return values.alias(name)
+    if nw.dependencies.is_pandas_series(values):
+        if not isinstance(values.dtype, np.dtype) or values.dtype == object:
+            if getattr(values.dtype, "tz", None) is None:
+                return _from_objects(name, values.to_numpy(object, na_value=None).tolist())
+            values = values.dt.tz_convert(None)
+        values = values.to_numpy()
+    elif hasattr(values, "__arrow_c_stream__") or hasattr(values, "__arrow_c_array__"):
+        return pl.Series(name, values)
+    elif isinstance(values, list | tuple):
+        return _from_objects(name, [v.item() if isinstance(v, np.generic) else v for v in values])
+    values = np.asarray(values)
+    if values.dtype.kind == "c":
+        raise FieldwiseError(f"Complex data not supported, in column {quoted(name)}. Give the parts as two columns.")
+    if values.dtype.kind in "OS":
+        return series_of(name, (values.astype(str) if values.dtype.kind == "S" else values).tolist())
+    if values.dtype.kind in "mM":
+        values = values.astype(f"{values.dtype.kind}8[us]")
+    return pl.Series(name, values)
+
+
+class Frame(Table):
+    """Columns in memory, converted only when asked for."""
+
+    def __init__(self, columns: dict[str, Any], n_rows: int, is_named: bool = True) -> None:
+        self.names = check_names(list(columns), self.label)
+        self.is_named, self.n_rows = is_named, n_rows
+        self._columns = columns
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        whole = {}
+        for name, own in self.match(names).items():
+            self._columns[own] = series_of(own, self._columns[own])
+            whole[name] = self._columns[own].alias(name)
+        step = max(BATCH_CELLS // max(len(names), 8), 1)
+        for start in range(0, self.n_rows, step):
+            columns = {name: series.slice(start, step) for name, series in whole.items()}
+            yield Batch(columns, np.arange(start, min(start + step, self.n_rows)))
+
+    def to_numpy(self) -> np.ndarray:
+        columns = [[batch.cells(name).numbers() for name in self.names] for batch in self.batches(self.names)]
+        return np.concatenate([np.empty((0, len(self.names))), *map(np.column_stack, columns)])
+
+    def hint(self) -> str:
+        return "" if self.is_named else " An array's columns are named x0, x1, and so on."
+
+
+def open_frame(data: Any) -> Frame:
+    """A pandas, Polars or Arrow frame, a dict of columns, a list of dicts, or a two-dimensional array."""
+    if isinstance(data, pl.LazyFrame):
+        data = data.collect()
+    if nw.dependencies.is_pandas_dataframe(data):
+        is_named = not all(isinstance(name, int | np.integer) for name in data.columns)
+        names = check_names([str(name) if is_named else f"x{i}" for i, name in enumerate(data.columns)], "the frame")
+        return Frame({name: data.iloc[:, i] for i, name in enumerate(names)}, len(data), is_named)
+    if isinstance(data, pl.DataFrame) or hasattr(data, "__arrow_c_stream__"):
+        frame = pl.DataFrame(data)
+        return Frame(frame.to_dict(), len(frame))
+    if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
+        data = {name: [row.get(name) for row in data] for name in dict.fromkeys(key for row in data for key in row)}
+    if isinstance(data, dict):
+        lengths = {len(v) if hasattr(v, "__len__") and not isinstance(v, str) else -1 for v in data.values()}
+        if len(lengths) != 1 or -1 in lengths:
+            raise FieldwiseError("A dict must hold columns of one length. For a single row, pass [row].")
+        return Frame({str(name): values for name, values in data.items()}, lengths.pop())
+    array = np.array(data, object) if isinstance(data, list | tuple) else np.asarray(data)
+    if array.ndim != 2:
+        raise FieldwiseError(
+            f"Expected a table, a path or a 2D array, got {array.ndim}D {type(data).__name__} instead. "
+            "Reshape your data with reshape(-1, 1) for one column, or reshape(1, -1) for one row."
+        )
+    if array.shape[1] == 0:
+        raise FieldwiseError(f"Found 0 feature(s) (shape={array.shape}) while a minimum of 1 is required.")
+    return Frame({f"x{i}": array[:, i] for i in range(array.shape[1])}, len(array), is_named=False)
+
+
+class ParquetFile(Table):
+    def __init__(self, path: Path) -> None:
+        self.label = str(path)
+        self._scan = pl.scan_parquet(path, glob=False)
+        try:
+            self.names = check_names(self._scan.collect_schema().names(), self.label)
+        except pl.exceptions.PolarsError as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> FieldwiseError:
+        return FieldwiseError(f"{self.label} is not a whole Parquet file ({error}). Copy or write it again.")
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        wanted = self.match(names)
+        scan = self._scan.select(pl.selectors.by_name(dict.fromkeys(wanted.values() or self.names[:1])))
+        start = 1
+        try:
+            for frame in scan.collect_batches(chunk_size=max(BATCH_CELLS // max(len(names), 8), 1)):
+                columns = {name: frame[own].alias(name) for name, own in wanted.items()}
+                yield Batch(columns, np.arange(start, start + len(frame)), f"{self.label}, row")
+                start += len(frame)
+        except pl.exceptions.PolarsError as error:
+            raise self._unreadable(error) from None

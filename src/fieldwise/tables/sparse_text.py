@@ -1,0 +1,82 @@
+"""libsvm and libffm text."""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.kernels import sparse_text
+from fieldwise.tables.table import LABEL, Batch, SparseEntries, Table
+from fieldwise.tables.text import count_byte, open_text, read_chunk
+
+_FIRST_ENTRY = re.compile(r"^[ \t]*(?:[-+.\deE]+[ \t]+)?(?:qid:\d+[ \t]+)?-?\d+:(-?\d+:)?[-+.\w]*(?:\s|$)")
+_NO_ENTRY = re.compile(r"^[ \t]*([-+.\deE]+[ \t]*)?(qid:\d+[ \t]*)?(#.*)?$")
+
+
+def open_if_sparse(path: Path, encoding: str) -> "SparseTextFile | None":
+    """The file as libsvm or libffm text, if the first line with more than a label looks like either."""
+    with open_text(path, encoding) as file:
+        lines = file.read(2**16).split("\n")
+    line = next((line for line in lines if not _NO_ENTRY.match(line)), None)
+    if line is None:
+        only_labels = any(line.strip() for line in lines) and path.suffix in (".svm", ".libsvm", ".ffm", ".libffm")
+        return SparseTextFile(path, encoding, with_fields="ffm" in path.suffix) if only_labels else None
+    entry = _FIRST_ENTRY.match(line)
+    return entry and SparseTextFile(path, encoding, with_fields=entry[1] is not None)
+
+
+class SparseTextFile(Table):
+    is_sparse = is_text = True
+
+    def __init__(self, path: Path, encoding: str, with_fields: bool) -> None:
+        self.path, self.label, self.encoding, self.with_fields = path, str(path), encoding, with_fields
+        self.names = [LABEL]
+
+    def hint(self) -> str:
+        return " It is libsvm or libffm text, whose only named column is its label."
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        self.match(names)
+        parsing: deque[Future[Batch]] = deque()
+        n_threads = min(pl.thread_pool_size(), 4)
+        with open_text(self.path, self.encoding) as file, ThreadPoolExecutor(n_threads) as pool:
+            line = 1
+            while (data := read_chunk(file, self.path).encode()) or parsing:
+                if data:
+                    n_lines = count_byte(data, "\n")
+                    parsing.append(pool.submit(self._parse, data, line, n_lines, names))
+                    line += n_lines
+                if (not data or len(parsing) > n_threads) and len(batch := parsing.popleft().result()):
+                    yield batch
+
+    def _parse(self, data: bytes, first_line: int, n_lines: int, names: Sequence[str]) -> Batch:
+        room = count_byte(data, ":") // (1 + self.with_fields)
+        offsets, labels, lines = (np.empty(n_lines + 1, np.int64), np.empty(n_lines), np.empty(n_lines, np.int64))
+        ids, fields, values = np.empty(room, np.int64), np.empty(room, np.uint16), np.empty(room, np.float32)
+        n_rows, bad = sparse_text.parse(
+            np.frombuffer(data, np.uint8), self.with_fields, offsets, labels, lines, ids, fields, values
+        )
+        if bad >= 0:
+            line = first_line + data.count(b"\n", 0, bad)
+            token = data[bad : bad + 200].split()[0].decode(errors="replace")
+            form = (
+                f"field:id:value with a field from 0 to {sparse_text.MAX_FIELD},"
+                if self.with_fields
+                else "id:value with"
+            )
+            raise FieldwiseError(
+                f"{self.path}, line {line}: cannot read {quoted(token)}. After the label, write each entry as "
+                f"{form} an id from 0 to {sparse_text.MAX_ID} and a finite value."
+            )
+        end = offsets[n_rows]
+        return Batch(
+            {name: pl.Series(name, labels[:n_rows], nan_to_null=True) for name in names},
+            first_line + lines[:n_rows],
+            f"{self.path}, line",
+            sparse=SparseEntries(offsets[: n_rows + 1], ids[:end], fields[:end], values[:end]),
+        )

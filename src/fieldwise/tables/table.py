@@ -1,0 +1,108 @@
+"""What every source of rows looks like."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from fieldwise.errors import FieldwiseError, listed, quoted
+from fieldwise.limits import MAX_COLUMNS
+from fieldwise.rows import offsets_of, ranges
+from fieldwise.tables.cells import Cells
+
+BATCH_CELLS = 2_000_000
+LABEL = "label"  # the name of the first token of libsvm and libffm text
+
+
+@dataclass(frozen=True)
+class SparseEntries:
+    """Entries with their ids as the user wrote them."""
+
+    offsets: np.ndarray  # int64
+    ids: np.ndarray  # int64
+    fields: np.ndarray  # uint16
+    values: np.ndarray  # float32
+
+    def take(self, rows: np.ndarray) -> SparseEntries:
+        lengths = np.diff(self.offsets)[rows]
+        picked = ranges(self.offsets[rows], lengths)
+        return SparseEntries(offsets_of(lengths), self.ids[picked], self.fields[picked], self.values[picked])
+
+
+@dataclass(frozen=True)
+class Batch:
+    columns: dict[str, pl.Series]
+    positions: np.ndarray  # each row's line in its file, or its number in its frame
+    origin: str = "row"  # what stands before a position in a message
+    decimal: str = "."
+    sparse: SparseEntries | None = None
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def place(self, row: int) -> str:
+        return f"{self.origin} {self.positions[row]}"
+
+    def cells(self, name: str) -> Cells:
+        return Cells(self.columns[name], self.place, self.decimal)
+
+    def take(self, rows: np.ndarray) -> Batch:
+        columns = {name: series.gather(rows) for name, series in self.columns.items()}
+        return replace(
+            self, columns=columns, positions=self.positions[rows], sparse=self.sparse and self.sparse.take(rows)
+        )
+
+
+class Table(ABC):
+    """Rows that can be read any number of times."""
+
+    label: str = "the data"  # what messages call it
+    names: list[str]
+    is_sparse: bool = False
+    is_named: bool = True  # False where the names only number the columns
+    is_text: bool = False  # True where cells have no types of their own
+    width: int | None = None  # a sparse matrix's number of columns
+
+    @abstractmethod
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        """All rows, in order, with the columns that match `names`, under those names."""
+
+    def find(self, name: str) -> str | None:
+        """The column of that name; failing that, the only one that differs just in case or outer spaces."""
+        if name in self.names:
+            return name
+        close = [own for own in self.names if own.strip().casefold() == name.strip().casefold()]
+        return close[0] if len(close) == 1 else None
+
+    def match(self, names: Sequence[str]) -> dict[str, str]:
+        """The table's own name for each of `names`."""
+        exact = set(self.names)
+        found = {name: name if name in exact else self.find(name) for name in names}
+        if absent := [name for name, own in found.items() if own is None]:
+            raise FieldwiseError(
+                f"{self.label} has no column {listed(absent)}. Its columns are {listed(self.names)}.{self.hint()}"
+            )
+        return found  # type: ignore[return-value]
+
+    def hint(self) -> str:
+        """A likely cause of a column that is not found."""
+        return ""
+
+
+def check_names(names: list[str], label: str) -> list[str]:
+    if len(names) > MAX_COLUMNS:
+        raise FieldwiseError(
+            f"{label} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}. Use a sparse matrix or libsvm text."
+        )
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise FieldwiseError(
+                f"{label} has two columns named {quoted(name)}. Rename one, or use --no-header if this is data."
+            )
+        seen.add(name)
+    return names

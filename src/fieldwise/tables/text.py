@@ -1,0 +1,57 @@
+"""Text files, plain or gzipped, read in chunks of whole lines."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from fieldwise.errors import FieldwiseError
+from fieldwise.limits import MAX_LINE_LENGTH
+
+CHUNK_LENGTH = 2**23
+
+
+def encoding_error(path: Path, encoding: str) -> FieldwiseError:
+    return FieldwiseError(
+        f"{path} is not {encoding} text. Name its encoding with --encoding (encoding= of fieldwise.Files), "
+        "such as cp1252, utf-16 or gb18030."
+    )
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """The file without its byte-order mark, and with every line end read as a newline."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding) as file:
+            yield file  # type: ignore[misc]
+    except UnicodeError:
+        raise encoding_error(path, encoding) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise FieldwiseError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
+
+
+def read_line(file: TextIO, path: Path) -> str:
+    line = file.readline(MAX_LINE_LENGTH + 1)
+    if len(line) > MAX_LINE_LENGTH:
+        raise FieldwiseError(
+            f"{path} has a line longer than the limit of {MAX_LINE_LENGTH:,} characters. Check its line ends."
+        )
+    return line
+
+
+def read_chunk(file: TextIO, path: Path) -> str:
+    """The next whole lines, ending in a newline; "" at the end of the file."""
+    chunk = file.read(CHUNK_LENGTH)
+    if chunk and not chunk.endswith("\n"):
+        chunk += read_line(file, path).removesuffix("\n") + "\n"
+    return chunk
+
+
+def count_byte(data: bytes, character: str) -> int:
+    """Several times faster than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(character)))

@@ -1,0 +1,60 @@
+"""A fit's progress on disk, so that a run that was killed can go on and end with the same bits."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from fieldwise.errors import warn
+from fieldwise.models import archive
+from fieldwise.training.settings import Settings
+
+SECONDS_BETWEEN = 60.0
+
+
+class Checkpoint:
+    """Keeps the plain results of finished stages, and the state of the current one. Without a path, nothing."""
+
+    def __init__(self, path: Path | None = None, identity: str = "") -> None:
+        self.path, self._identity = path, identity
+        self._results: dict[str, Any] = {}
+        self._current: dict[str, Any] = {}
+        self._written = time.monotonic()
+        if path and path.exists():
+            saved = archive.read(path, "checkpoint")
+            if saved["identity"] == identity:
+                self._results, self._current = saved["results"], saved["current"]
+            else:
+                warn(f"{path} is from a run with other data or settings, so this one starts from the beginning.")
+
+    @classmethod
+    def of(cls, settings: Settings, data_digest: str) -> Checkpoint:
+        if settings.checkpoint is None:
+            return cls()
+        identity = json.dumps([settings.plain(), data_digest, archive.__version__], default=str)
+        return cls(Path(settings.checkpoint).expanduser(), xxhash.xxh3_128_hexdigest(identity.encode()))
+
+    def once(self, stage: str, work: Callable[[], Any]) -> Any:
+        """The result of `work`, in plain values, unless an earlier run left it."""
+        if stage not in self._results:
+            self._results[stage] = work()
+        return self._results[stage]
+
+    def load(self, stage: str) -> dict[str, Any] | None:
+        return self._current.pop(stage, None)
+
+    def save(self, stage: str, state: Callable[[], dict[str, Any]]) -> None:
+        if self.path and time.monotonic() - self._written >= SECONDS_BETWEEN:
+            saved = {"identity": self._identity, "results": self._results, "current": {stage: state()}}
+            archive.write(self.path, "checkpoint", saved)
+            self._written = time.monotonic()
+
+
+def discard(path: Path) -> None:
+    """Remove a checkpoint whose fit has ended."""
+    path.expanduser().unlink(missing_ok=True)

@@ -1,0 +1,76 @@
+"""The gradient solver for the FM, and for the linear model as an FM whose factors stay zero."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fieldwise.kernels import fm, hashing
+from fieldwise.kernels.memory import aligned_zeros
+from fieldwise.kernels.simd import Lanes
+from fieldwise.kernels.updates import FACTOR_ACCUMULATOR, WEIGHT, Pass, Step
+from fieldwise.models.factorization import Factorization
+from fieldwise.rows import Rows
+from fieldwise.training.gradient import GradientSolver, cuts_of
+
+_ENTRIES_PER_GROUP = 8
+_MOST_GROUPS = 16
+
+
+class FMSolver(GradientSolver):
+    largest_batch = 32
+
+    def _allocate(self, counts: np.ndarray) -> None:
+        """Groups are ranges of features with equal shares of the entries, and whole columns where possible."""
+        self.factors = aligned_zeros(self.n_features, self.k)
+        n_groups = 2 ** int(np.log2(np.clip(self.width / _ENTRIES_PER_GROUP, 1, _MOST_GROUPS)))
+        shares = np.concatenate([[0], np.cumsum(counts)])
+        wanted = shares[-1] * np.arange(1, n_groups) / n_groups
+        inner = np.searchsorted(shares, wanted)
+        starts = np.array([feature for feature, _ in self.problem.encoder.starts().values()])
+        if len(starts) >= n_groups:
+            inner = starts[np.abs(shares[starts] - wanted[:, None]).argmin(1)]
+        self.bounds = np.concatenate([[0], inner, [self.n_features]]).astype(np.int64)
+
+    def _draw(self, features: np.ndarray) -> None:
+        k = self.settings.n_factors
+        scale = self.settings.options.get("init", 0.1) / np.sqrt(max(k, 1))
+        hashing.draw_factors(features, np.uint64(self.settings.random_state), scale, k, self.factors[:, None])
+
+    def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(self.factors[:, None], self.scalars[:, FACTOR_ACCUMULATOR])]
+
+    def _tables(self) -> list[np.ndarray]:
+        return [*super()._tables(), self.factors]
+
+    def finish(self) -> Factorization:
+        weights = self.scalars[None, :, WEIGHT].copy()
+        return Factorization(self.bias[:1].copy(), weights, self.factors[None, :, None], self.settings.n_factors)
+
+    def _grouped(self, rows: Rows) -> tuple[Rows, np.ndarray]:
+        cuts = cuts_of(rows, rows.features, self.bounds)
+        if cuts is None:
+            return self._grouped(rows.sorted_by(rows.features))
+        return rows, cuts
+
+    def _team(self, step: Step, most_threads: int) -> tuple[int, Callable[[Pass, np.ndarray, np.ndarray, int], None]]:
+        n_groups = len(self.bounds) - 1
+        n_threads = min(most_threads, n_groups)
+        partials = aligned_zeros(2 * n_groups, self.largest_batch * (self.k + 2))
+
+        def train(rows: Pass, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
+            groups = thread * n_groups // n_threads, (thread + 1) * n_groups // n_threads
+            fm.train(
+                rows,
+                self.factors,
+                self.scalars,
+                self.duals,
+                bias,
+                step,
+                Lanes(self.k),
+                *groups,
+                partials,
+                arrivals,
+                thread,
+            )
+
+        return n_threads, train

@@ -1,0 +1,25 @@
+"""What a fit tells its caller as it goes. This base class says nothing."""
+
+from typing import Any
+
+from fieldwise.features.encoder import Encoder
+
+
+class Progress:
+    def stage(self, name: str, total: int | None = None) -> None:
+        """A new piece of work of `total` rows."""
+
+    def advance(self, n_rows: int) -> None:
+        pass
+
+    def columns(self, encoder: Encoder) -> None:
+        """The columns are decided."""
+
+    def epoch(self, record: dict[str, Any]) -> None:
+        """An epoch ended, with its "epoch", "train_loss" and perhaps "valid_loss"."""
+
+    def note(self, text: str) -> None:
+        pass
+
+
+QUIET = Progress()

@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -32,3 +34,12 @@ def quoted(value: object, limit: int = 60) -> str:
 def listed(values: list, limit: int = 12) -> str:
     rest = f" and {len(values) - limit} more" if len(values) > limit else ""
     return ", ".join(map(quoted, values[:limit])) + rest
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the imports of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise FieldwiseError(f"This needs {error.name}. Install it with: pip install 'fieldwise[{extra}]'") from None

@@ -61,10 +61,10 @@ class Rows:
         """Rows from loosely typed arrays. By default: one entry per row, of value 1, in field 0."""
         n = len(features)
         return Rows(
-            np.arange(n + 1) if offsets is None else np.require(offsets, np.int64, "CW"),
-            np.require(features, np.int32, "CW"),
-            np.zeros(n, np.uint16) if fields is None else np.require(fields, np.uint16, "CW"),
-            np.ones(n, np.float32) if values is None else np.require(values, np.float32, "CW"),
+            np.arange(n + 1) if offsets is None else np.require(offsets, np.int64, ("C", "W")),
+            np.require(features, np.int32, ("C", "W")),
+            np.zeros(n, np.uint16) if fields is None else np.require(fields, np.uint16, ("C", "W")),
+            np.ones(n, np.float32) if values is None else np.require(values, np.float32, ("C", "W")),
         )
 
     @staticmethod

@@ -62,6 +62,7 @@ def run(
     factors: int | None = None,
     learning_rate: float | None = None,
     l2: Annotated[float | None, Parameter(name="--l2")] = None,
+    linear_l2: Annotated[float | None, Parameter(name="--linear-l2")] = None,
     l1: Annotated[float | None, Parameter(name="--l1")] = None,
     dropout: float | None = None,
     epochs: int | None = None,
@@ -119,6 +120,8 @@ def run(
         The step size.
     l2
         The strength of L2 regularisation.
+    linear_l2
+        The same for the weights. Where only --l2 is given, it is used for both.
     l1
         The strength of L1 regularisation, by the ftrl solver.
     dropout
@@ -168,6 +171,7 @@ def run(
         "n_factors": factors,
         "learning_rate": learning_rate,
         "l2": l2,
+        "linear_l2": linear_l2,
         "l1": l1,
         "dropout": dropout,
         "max_epochs": epochs,

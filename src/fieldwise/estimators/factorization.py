@@ -50,6 +50,7 @@ class FactorizationMachine(WithFactors):
     n_factors : the length of each feature's vector; 0 gives the linear model.
     solver : "adagrad", "sgd" or "ftrl"; for the FM also "gibbs" or "als".
     learning_rate, l2 : the step size and the strength of regularisation. docs/models.md has the objective.
+    linear_l2 : the same for the weights. Where only `l2` is given, it is used for both.
     l1 : sets small weights to zero; it needs, and implies, the "ftrl" solver.
     dropout : the share of a row's entries that each step leaves out of the pair term.
     class_weight : "balanced", or a dict from labels to weights. Classification only.
@@ -74,6 +75,7 @@ class FactorizationMachine(WithFactors):
         solver: str = "auto",
         learning_rate: float | Auto = "auto",
         l2: float | Auto = "auto",
+        linear_l2: float | Auto = "auto",
         l1: float = 0.0,
         dropout: float | Auto = "auto",
         class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
@@ -97,6 +99,7 @@ class FactorizationMachine(WithFactors):
         self.solver = solver
         self.learning_rate = learning_rate
         self.l2 = l2
+        self.linear_l2 = linear_l2
         self.l1 = l1
         self.dropout = dropout
         self.class_weight = class_weight

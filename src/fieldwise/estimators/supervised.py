@@ -67,7 +67,9 @@ class Supervised(Explains, Recommends, Estimator):
                 self._fitted = fit.fit(Labelled.of(X, _flat(y), weights, trials), settings, None, progress, target)
                 return self
             data = labelled_for(self._model, X, _flat(y), weights, trials)
-            changes = {name: getattr(self, name, None) for name in ("learning_rate", "l2", "dropout", "n_jobs")}
+            changes = {
+                name: getattr(self, name, None) for name in ("learning_rate", "l2", "linear_l2", "dropout", "n_jobs")
+            }
             self._fitted = fit.update(self._model, data, forget_after, progress, **changes)
             return self
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -25,6 +25,9 @@ class VocabularyCoder(Coder[K]):
     def __init__(self, name: str, kind: K) -> None:
         super().__init__(name, kind)
         self.vocabulary = Vocabulary(getattr(kind, "min_count", None))
+
+    def merge(self, other: Self) -> None:
+        self.vocabulary.merge(other.vocabulary)
 
     def settle(self, growth: Growth) -> np.ndarray:
         before, moved = self.size, self.vocabulary.settle(growth)
@@ -61,6 +64,9 @@ class HashedCoder(Coder[kinds.Categorical]):
     def observe(self, batch: Batch, growth: Growth) -> None:
         pass
 
+    def merge(self, other: Self) -> None:
+        pass
+
     def settle(self, growth: Growth) -> np.ndarray:
         moved = np.arange(self.size)
         self.restore({})
@@ -92,7 +98,7 @@ def _present(cells: Cells) -> tuple[np.ndarray, pl.Series]:
     return kept, texts.gather(kept)
 
 
-def _bag(rows: np.ndarray, features: np.ndarray, values: np.ndarray, n_rows: int) -> Rows:
+def bag(rows: np.ndarray, features: np.ndarray, values: np.ndarray, n_rows: int) -> Rows:
     """Items sorted within their row, and with repeats added up, so that their order cannot matter."""
     cells, cell_of_item = np.unique(rows << 32 | features, return_inverse=True)
     return Rows.of(cells & 0xFFFFFFFF, np.bincount(cell_of_item, values), row_offsets(cells >> 32, n_rows))
@@ -122,7 +128,7 @@ class MultiValuedCoder(VocabularyCoder[kinds.MultiValued]):
         rows, items = items_of(batch.cells(self.source), self.kind.separator)
         kept, texts = _present(items)
         values = normalized(self._weights(batch, rows)[kept], rows[kept], self.kind.normalize)
-        return _bag(rows[kept], self.features_of(texts), values, len(batch))
+        return bag(rows[kept], self.features_of(texts), values, len(batch))
 
 
 class TextCoder(VocabularyCoder[kinds.Text]):
@@ -149,7 +155,7 @@ class TextCoder(VocabularyCoder[kinds.Text]):
     def encode(self, batch: Batch) -> Rows:
         rows, terms = self._terms(batch)
         values = normalized(np.ones(len(rows)), rows, self.kind.normalize)
-        return _bag(rows, self.features_of(terms), values, len(batch))
+        return bag(rows, self.features_of(terms), values, len(batch))
 
 
 class SequenceCoder(VocabularyCoder[kinds.Sequence]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -49,6 +49,10 @@ class Coder(ABC, Generic[K]):
 
     @abstractmethod
     def observe(self, batch: Batch, growth: Growth) -> None: ...
+
+    @abstractmethod
+    def merge(self, other: Self) -> None:
+        """In the first pass: add what a copy of this coder has observed of other rows."""
 
     @abstractmethod
     def settle(self, growth: Growth) -> np.ndarray:

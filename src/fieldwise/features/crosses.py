@@ -54,6 +54,9 @@ class FieldPair:
     def observe(self, fields: dict[str, Rows], growth: Growth) -> None:
         self.vocabulary.count_keys(self._pairs(fields)[1], growth)
 
+    def merge(self, other: FieldPair) -> None:
+        self.vocabulary.merge(other.vocabulary)
+
     def encode(self, fields: dict[str, Rows]) -> Rows:
         offsets, keys, values = self._pairs(fields)
         return Rows.of(self.vocabulary.index.find(keys), values, offsets)

@@ -154,13 +154,32 @@ class Encoder:
         Returns the new number of each feature that there was before, or −1. Where no cross was declared,
         `default_crosses` is asked for some once the other columns are known.
         """
-        self.updates += 1
-        growth = Growth(self.updates, forget_after, _VALUES_ON_TRIAL // len(self.coders))
+        return self.learn_by(partial(self.observe, read, n_threads), forget_after, n_threads, default_crosses)
+
+    def observe(self, read: Reader, n_threads: int, growth: Growth, of_pairs: bool) -> None:
+        """One pass over the rows: for the coders, or once those have settled, for the pairs."""
+        if of_pairs:
+            for batch in read(self.sources):
+                fields = self._crossed_fields(self._encode_columns(batch, n_threads))
+                run_each(methodcaller("observe", fields, growth), self.pairs, n_threads)
+            return
         families: dict[str, list[Coder]] = {}
         for coder in self.coders:
             families.setdefault(coder.owner.name, []).append(coder)
         for batch in read(list(dict.fromkeys(name for coder in self.coders for name in coder.observed))):
             run_each(partial(_observe, batch, growth), families.values(), n_threads)
+
+    def learn_by(
+        self,
+        observe: Callable[[Growth, bool], None],
+        forget_after: int | None,
+        n_threads: int,
+        default_crosses: CrossChoice | None,
+    ) -> np.ndarray:
+        """As `learn`, with something else in the place of `self.observe`, such as a merge of workers' passes."""
+        self.updates += 1
+        growth = Growth(self.updates, forget_after, _VALUES_ON_TRIAL // len(self.coders))
+        observe(growth, False)
         moves = dict(
             zip(self.coders, run_each(lambda coder: coder.settle(growth), self.coders, n_threads), strict=True)
         )
@@ -175,9 +194,7 @@ class Encoder:
             return moved
         growth = replace(growth, budget=_VALUES_ON_TRIAL * 4 // len(self.pairs))
         followed = [pair.follow(moved) for pair in self.pairs]
-        for batch in read(self.sources):
-            fields = self._crossed_fields(self._encode_columns(batch, n_threads))
-            run_each(methodcaller("observe", fields, growth), self.pairs, n_threads)
+        observe(growth, True)
         pair_moves = {
             pair.name: np.append(pair.vocabulary.settle(growth), -1)[first]
             for pair, first in zip(self.pairs, followed, strict=True)
@@ -223,7 +240,8 @@ class Encoder:
 
     def _crossed_fields(self, parts: list[tuple[Coder, Rows]]) -> dict[str, Rows]:
         """The entries of each field that is crossed, under their final feature numbers."""
-        crossed, starts, fields = ({name for pair in self.pairs for name in pair.kind.fields}, self.starts(), {})
+        crossed, starts = {name for pair in self.pairs for name in pair.kind.fields}, self.starts()
+        fields: dict[str, Rows] = {}
         for coder, part in parts:
             if crossed.intersection(coder.field_names):
                 rows = side_by_side([(part, starts[coder.owner.name][0], 0)]).flat()
@@ -280,6 +298,6 @@ class Encoder:
         encoder = cls(coders, kinds.kinds_from(state["crosses"]), dict(state["left_out"]))  # type: ignore[arg-type]
         encoder.pairs = [FieldPair(saved["name"], kinds.kind_from(saved["kind"])) for saved in state["pairs"]]  # type: ignore[arg-type]
         for part, saved in zip([*coders, *encoder.pairs], [*state["coders"], *state["pairs"]], strict=True):
-            part.restore(saved["state"])  # type: ignore[attr-defined]
+            part.restore(saved["state"])
         encoder.updates = state["updates"]
         return encoder

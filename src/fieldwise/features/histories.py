@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -61,6 +61,11 @@ class HistoryCoder(Coder[kinds.History]):
         self.items.count_texts(items, growth)
         self._new.append((keys_of(users), keys_of(items), times[counted]))
 
+    def merge(self, other: Self) -> None:
+        self.users.merge(other.users)
+        self.items.merge(other.items)
+        self._new += other._new
+
     def settle(self, growth: Growth) -> np.ndarray:
         user_moved, item_moved = self.users.settle(growth), self.items.settle(growth)
         users = np.concatenate([user_moved[self._log["users"]], *(self.users.index.find(new[0]) for new in self._new)])
@@ -90,20 +95,23 @@ class HistoryCoder(Coder[kinds.History]):
         return Rows.of(items, normalized(np.ones(len(rows)), rows, self.kind.normalize), row_offsets(rows, n_rows))
 
     def encode(self, batch: Batch) -> Rows:
-        users = self.users.find_texts(batch.cells(self.kind.user).texts())
+        return self.encode_at(self.users.find_texts(batch.cells(self.kind.user).texts()), self._times(batch))
+
+    def encode_at(self, users: np.ndarray, times: np.ndarray) -> Rows:
+        """`users` are numbers in the vocabulary, or −1."""
         users[users < 0] = self.users.size
-        now = np.nan_to_num(self._times(batch), nan=np.finfo(float).max)
+        now = np.nan_to_num(times, nan=np.finfo(float).max)
         starts, stops = self._offsets[users], np.searchsorted(self._events, users + 1j * now)
         if self.kind.mode == "all":
             sets = Rows.shared(self._sets, users)
         else:
-            recent = np.full((len(batch), min(self.kind.max_length, (stops - starts).max())), -1, np.int32)
+            recent = np.full((len(users), min(self.kind.max_length, (stops - starts).max())), -1, np.int32)
             earliest = np.maximum(starts, stops - _EVENTS_PER_ITEM * self.kind.max_length)
             ragged.recent_distinct(self._log["items"], earliest, stops, np.full(self.items.size, -1, np.int32), recent)
-            sets = self._set_rows(np.nonzero(recent >= 0)[0], recent[recent >= 0], len(batch))
+            sets = self._set_rows(np.nonzero(recent >= 0)[0], recent[recent >= 0], len(users))
         if not self.kind.time:
             return sets
-        previous = np.full(len(batch), -1)
+        previous = np.full(len(users), -1)
         previous[stops > starts] = self._log["items"][stops[stops > starts] - 1]
         return side_by_side([(sets, 0, 0), (Rows.of(previous), self.items.size, 1)])
 

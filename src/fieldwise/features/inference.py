@@ -41,6 +41,8 @@ def _is_jagged(numbers: np.ndarray) -> bool:
     telling = common[(values[common] % 5 != 0) & (values[common] % 10 != 9)]
     if len(telling) < max(3, 0.4 * len(common)):
         return False
+    if len(values) > np.ptp(values) / 2 and values[-1] <= 200:  # ages, hours and the like fill a short range
+        return False
     step = np.gcd.reduce(np.diff(values).astype(np.int64))
     count_of = dict(zip(values.tolist(), counts.tolist(), strict=True))
     above = np.array([count_of.get(value + step, 0) for value in values[telling].tolist()])
@@ -80,7 +82,7 @@ def _list_kind(cells: Cells, separator: str) -> kinds.Kind:
 
 def _text_kind(cells: Cells, texts: pl.Series) -> kinds.Kind:
     def share(pattern: str) -> float:
-        return texts.str.contains(pattern).sum() / len(texts)
+        return int(texts.str.contains(pattern).sum()) / len(texts)
 
     if share(LOOKS_LIKE_DATE) > 0.9:
         return kinds.Timestamp()

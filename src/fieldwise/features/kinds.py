@@ -64,10 +64,14 @@ class Categorical(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class Numeric(Kind):
-    """One feature whose value is the number: centred, scaled and with its tails tamed, unless `scale` is off."""
+    """One feature whose value is the number: centred, scaled and with its tails tamed, unless `scale` is off.
+
+    With `log`, the number is first replaced by sign(x) · log(1 + |x|), which suits counts.
+    """
 
     tag = "numeric"
     source: str | None = None
+    log: bool = False
     scale: bool = True
 
 

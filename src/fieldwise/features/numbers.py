@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,6 +33,17 @@ class Sample:
         self.n_seen += len(numbers)
         self.least, self.most = numbers.min(initial=self.least), numbers.max(initial=self.most)
         self.values = np.concatenate([self.values, numbers[self._rng.random(len(numbers)) < self._rate]])
+        self._fit_capacity()
+
+    def merge(self, other: Sample) -> None:
+        self.n_seen += other.n_seen
+        self.least, self.most = min(self.least, other.least), max(self.most, other.most)
+        rate = min(self._rate, other._rate)
+        thinned = [part.values[self._rng.random(len(part.values)) < rate / part._rate] for part in (self, other)]
+        self.values, self._rate = np.concatenate(thinned), rate
+        self._fit_capacity()
+
+    def _fit_capacity(self) -> None:
         while len(self.values) > self.CAPACITY:
             self._rate /= 2
             self.values = self.values[self._rng.random(len(self.values)) < 0.5]
@@ -74,6 +85,9 @@ class SampledCoder(Coder[K]):
         if not growth.update:
             self._sample.add(self.numbers(batch))
 
+    def merge(self, other: Self) -> None:
+        self._sample.merge(other._sample)
+
     @abstractmethod
     def summarize(self, sample: Sample) -> dict[str, Any]:
         """The state that fits the sample."""
@@ -92,13 +106,18 @@ class NumericCoder(SampledCoder[kinds.Numeric]):
     def summarize(self, sample: Sample) -> dict[str, Any]:
         if not self.kind.scale or np.isin(sample.values, (0, 1)).all():
             return {"center": 0.0, "scale": 1.0}
-        low, center, high = np.quantile(sample.values, (0.25, 0.5, 0.75))
-        distances = np.abs(sample.values[sample.values != center] - center)
+        values = self._logged(sample.values)
+        low, center, high = np.quantile(values, (0.25, 0.5, 0.75))
+        distances = np.abs(values[values != center] - center)
         # 1.349 makes the quartile range a normal's standard deviation. It is 0 where most values are equal.
         scale = (high - low) / 1.349 or (np.median(distances) if len(distances) else 1.0)
         return {"center": float(center), "scale": float(scale)}
 
+    def _logged(self, numbers: np.ndarray) -> np.ndarray:
+        return np.copysign(np.log1p(np.abs(numbers)), numbers) if self.kind.log else numbers
+
     def scaled(self, numbers: np.ndarray) -> np.ndarray:
+        numbers = self._logged(numbers)
         if not self.kind.scale:
             return numbers
         scaled = (numbers - self.center) / self.scale
@@ -114,7 +133,8 @@ class NumericCoder(SampledCoder[kinds.Numeric]):
         return [self.name, f"{self.name}={MISSING}"]
 
     def describe(self) -> str:
-        return f"(x − {self.center:.6g}) / {self.scale:.6g}" if self.kind.scale else "used as it is"
+        number = "log(1 + x)" if self.kind.log else "x"
+        return f"({number} − {self.center:.6g}) / {self.scale:.6g}" if self.kind.scale else f"{number}, unscaled"
 
     def state(self) -> dict[str, Any]:
         return {"center": self.center, "scale": self.scale}
@@ -173,14 +193,20 @@ class VectorCoder(Coder[kinds.Vector]):
         if not self._length:
             self._matrix(batch)
 
+    def merge(self, other: Self) -> None:
+        self._length = self._length or other._length
+
     def settle(self, growth: Growth) -> np.ndarray:
         moved, self.size = np.arange(self.size), self._length
         return moved
 
     def encode(self, batch: Batch) -> Rows:
-        matrix = np.nan_to_num(self._matrix(batch)[:, : self.size])
+        return self.encode_matrix(self._matrix(batch))
+
+    def encode_matrix(self, matrix: np.ndarray) -> Rows:
+        matrix = np.nan_to_num(matrix[:, : self.size])
         rows, features = np.nonzero(matrix)
-        return Rows.of(features, matrix[rows, features], row_offsets(rows, len(batch)))
+        return Rows.of(features, matrix[rows, features], row_offsets(rows, len(matrix)))
 
     def feature_names(self) -> list[str]:
         return [f"{self.name}[{i}]" for i in range(self.size)] if isinstance(self.source, str) else self.sources

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
@@ -34,6 +34,9 @@ class SideTableCoder(Coder[kinds.SideTable]):
         return [f"{self.name}.{field}" for field in self.encoder.field_names]
 
     def observe(self, batch: Batch, growth: Growth) -> None:
+        pass
+
+    def merge(self, other: Self) -> None:
         pass
 
     def settle(self, growth: Growth) -> np.ndarray:

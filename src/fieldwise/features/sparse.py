@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -63,6 +63,11 @@ class SparseCoder(Coder[Sparse]):
             self._largest = np.pad(self._largest, (0, self.vocabulary.index.size - len(self._largest)))
             np.maximum.at(self._largest, self.vocabulary.index.find(keys[large]), np.abs(batch.sparse.values[large]))
 
+    def merge(self, other: Self) -> None:
+        found = self.vocabulary.merge(other.vocabulary)
+        self._largest = np.pad(self._largest, (0, self.vocabulary.index.size - len(self._largest)))
+        np.maximum.at(self._largest, found[: len(other._largest)], other._largest)
+
     def settle(self, growth: Growth) -> np.ndarray:
         keys = self.vocabulary.index.keys
         fields = np.unique(keys >> _ID_BITS).astype(np.int64)
@@ -84,9 +89,9 @@ class SparseCoder(Coder[Sparse]):
         assert batch.sparse is not None
         keys = self._keys(batch)
         features, values = self.vocabulary.index.find(keys), batch.sparse.values
-        if self.scales.max(initial=1) > 1:
+        if len(values) < self.size or self.scales.max(initial=1) > 1:  # whichever pass is shorter
             values = values / self.scales[features]  # an unknown id (−1) is dropped later
-        fields = keys.view(np.uint16)[3::4]
+        fields: np.ndarray = keys.view(np.uint16)[3::4]
         if self.fields[-1] >= len(self.fields):
             fields = np.searchsorted(self.fields, fields)
         rows = Rows.of(features, values, batch.sparse.offsets, fields)

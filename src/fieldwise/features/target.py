@@ -95,6 +95,10 @@ class LabelSurvey:
             value = batch.columns[self.name][first]
             self._as_given.setdefault(label, value if isinstance(value, Label) and not self.is_text else label)
 
+    def merge(self, other: LabelSurvey) -> None:
+        self._counts.update(other._counts)
+        self._as_given, self._places = other._as_given | self._as_given, other._places | self._places
+
     def target(self, positive: Any = None) -> Target:
         common = [label for label, _ in self._counts.most_common()]
         n_words = sum(isinstance(label, str) for label in common)
@@ -113,7 +117,7 @@ class LabelSurvey:
             raise FieldwiseError(
                 f"Every row has the target {listed(common)}, and one class teaches nothing. Add rows of the other."
             )
-        labels = sorted(self._as_given.values(), key=str if n_words else None)  # type: ignore[arg-type]
+        labels = sorted(self._as_given.values(), key=str if n_words else None)
         if positive is not None and as_label(positive) not in common:
             raise FieldwiseError(f"The positive label {quoted(positive)} is not one of {listed(labels)}.")
         if positive is not None and as_label(positive) == as_label(labels[0]):

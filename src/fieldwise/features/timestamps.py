@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,6 +37,11 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
             self.day_first = day_comes_first(batch.cells(self.source))
         super().observe(batch, growth)
 
+    def merge(self, other: Self) -> None:
+        if self.day_first is None:
+            self.day_first = other.day_first
+        super().merge(other)
+
     def numbers(self, batch: Batch) -> np.ndarray:
         day_first = self.day_first if self.kind.day_first is None else self.kind.day_first
         return seconds_of(batch.cells(self.source), self.kind.format, day_first)
@@ -66,13 +71,15 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
         return periods[1:] - periods[0]
 
     def encode(self, batch: Batch) -> Rows:
-        seconds = self.numbers(batch)
+        return self.encode_seconds(self.numbers(batch))
+
+    def encode_seconds(self, seconds: np.ndarray) -> Rows:
         missing, known, parts = np.isnan(seconds), np.nan_to_num(seconds), self.kind.parts
         features = [
             np.where(missing, self._starts[i + 1] - 1, self._starts[i] + self._codes(part, known))
             for i, part in enumerate(parts)
         ]
-        offsets, fields = np.arange(len(batch) + 1) * len(parts), np.tile(np.arange(len(parts)), len(batch))
+        offsets, fields = np.arange(len(seconds) + 1) * len(parts), np.tile(np.arange(len(parts)), len(seconds))
         return Rows.of(np.column_stack(features).ravel(), offsets=offsets, fields=fields)
 
     def feature_names(self) -> list[str]:

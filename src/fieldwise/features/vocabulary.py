@@ -51,9 +51,16 @@ class KeyIndex:
     def keys(self) -> np.ndarray:
         return self._known[: self.size]
 
+    @property
+    def slots(self) -> np.ndarray:
+        """The open-addressing table of positions in `keys`."""
+        return self._slots
+
     def _look_up(self, keys: np.ndarray, add: bool) -> np.ndarray:
         found = np.empty(len(keys), np.int32)
-        self.size = hashing.look_up(np.require(keys, np.uint64, "CW"), self._slots, self._known, self.size, add, found)
+        self.size = hashing.look_up(
+            np.require(keys, np.uint64, ("C", "W")), self._slots, self._known, self.size, add, found
+        )
         return found
 
     def find(self, keys: np.ndarray) -> np.ndarray:
@@ -107,6 +114,15 @@ class Vocabulary:
         found[missed] = self.index.add(keys[missed])
         self._tally(found, growth)
 
+    def merge(self, other: Vocabulary) -> np.ndarray:
+        """In the first pass: add the counts of other rows. Returns the number here of each of their keys."""
+        before, found = self.index.size, self.index.add(other.index.keys)
+        if len(other.texts):
+            self.texts = pl.concat([self.texts, other.texts.gather(np.flatnonzero(found >= before))])
+        self._counts = np.pad(self._counts[:before], (0, self.index.size - before))
+        self._counts[found] += other._counts[: len(found)]
+        return found
+
     def _threshold(self, growth: Growth) -> int:
         return self.min_count or (1 if growth.update else 2)
 
@@ -135,7 +151,7 @@ class Vocabulary:
         """
         old, total = self.size, self.index.size
         self._counts = counts = np.pad(self._counts[:total], (0, max(total - len(self._counts), 0)))
-        self.n_counted, self.n_distinct = int(counts.sum()), np.count_nonzero(counts)
+        self.n_counted, self.n_distinct = int(counts.sum()), int(np.count_nonzero(counts))
         threshold = self._threshold(growth)
         if self.min_count is None and np.count_nonzero(counts == 1) < _ENOUGH_SINGLES:
             threshold = 1

@@ -8,7 +8,7 @@ With A[f, g] = Σ x_j v_{j,g} over a row's entries j in field f:
 So a row costs its pairs of fields plus one sweep for each entry, however long its lists are.
 
 In training the fields are split into groups. The block `table[b, j]` holds feature j's vectors towards the
-fields of group b, then their accumulator and their L2 strength. Tile (a, b) is the blocks `table[b]` of group
+fields of group b, then their accumulator and their DECAY. Tile (a, b) is the blocks `table[b]` of group
 a's features and `table[a]` of group b's. A thread owns whole tiles. Only one number per row and tile crosses
 threads, and these are added in tile order, whatever the number of threads.
 """
@@ -34,7 +34,6 @@ from fieldwise.kernels.simd import (
 )
 from fieldwise.kernels.team import meet
 from fieldwise.kernels.updates import (
-    DECAY,
     WEIGHT,
     Pass,
     Step,
@@ -204,14 +203,14 @@ class Push(NamedTuple):
 
     slope: float
     growth: float
-    weight: float
-    rate: float
+    l2: float
+    rate: Any
 
 
 @inline
 def _size_step(tail: Any, x: float, push: Push) -> tuple[float, float]:
     tail[0] += push.growth * x * x
-    keep, move = step_size(tail[0], tail[1] * push.weight, push.rate)
+    keep, move = step_size(tail[0], tail[1] * push.l2, push.rate)
     return keep, move * push.slope * x
 
 
@@ -347,7 +346,9 @@ def train(
             ahead = address(cuts, order[min(i + step.batch, n_rows - 1)])
             for tile in range(len(tiles)):
                 a, b = tiles[tile, 0], tiles[tile, 1]
-                push = Push(slope, step.adaptive * slope * slope * squares[i - start, tile], weight, step.factor_rate)
+                push = Push(
+                    slope, step.adaptive * slope * slope * squares[i - start, tile], weight * step.l2, step.rate
+                )
                 coming = address(feature, min(ahead[a], last)), address(feature, min(ahead[b], last))
                 left = right = _gather(rows, cut, a, b, bounds, table, lanes, left_places, left_scratch)
                 _size_steps(left, length, first_spare, push, lanes)
@@ -362,6 +363,4 @@ def train(
                 for p in range(left.n_fields):
                     prefetch(address(scalars, coming[0][p]))
                 for e in range(cut[a], cut[a + 1]):
-                    scalar = address(scalars, feature[e])
-                    decay = scalar[DECAY] * weight * step.weight_decay
-                    step_weight(scalar, feature[e], slope * value[e], decay, duals, step)
+                    step_weight(address(scalars, feature[e]), feature[e], slope * value[e], weight, duals, step)

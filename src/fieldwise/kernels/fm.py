@@ -138,8 +138,7 @@ def train(
                 prefetch(address(scalar, coming * 4))
                 own, block, paired_x = address(scalar, j * 4), address(vectors, j * k), x * noise[e & mask]
                 own[FACTOR_ACCUMULATOR] += growth * paired_x * paired_x
-                decay = own[DECAY] * row_weight
-                keep, move = step_size(own[FACTOR_ACCUMULATOR], decay, step.factor_rate)
+                keep, move = step_size(own[FACTOR_ACCUMULATOR], own[DECAY] * (row_weight * step.l2), step.rate)
                 pull = move * slope * paired_x
                 store(block, load(block, lanes) * (keep + pull * paired_x) - sums * pull)
-                step_weight(own, j, slope * x, decay * step.weight_decay, duals, step)
+                step_weight(own, j, slope * x, row_weight, duals, step)

@@ -1,7 +1,9 @@
 """Stable 64-bit keys for text, and an open-addressing table from keys to positions.
 
-Model files hold these keys, so `hash_texts` and `mix` must never change.
+Model files hold these keys, so `hash_text` and `mix` must never change.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -26,24 +28,29 @@ def uniform(seed: np.uint64, counter: int) -> float:
     return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
+@inline
+def hash_text(byte: Any, length: int) -> np.uint64:
+    key = mix(np.uint64(length))
+    for start in range(0, length, 8):
+        word = np.uint64(0)
+        for position in range(start, min(start + 8, length)):
+            word = word << np.uint64(8) | np.uint64(byte[position])
+        key = mix(key ^ word)
+    return key
+
+
 @kernel
 def hash_texts(text: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> None:
     """A key for each of the strings that lie end to end in `text`."""
     byte = address(text, 0)
     for i in range(len(lengths)):
-        length = np.int64(lengths[i])
-        key = mix(np.uint64(length))
-        for start in range(0, length, 8):
-            word = np.uint64(0)
-            for position in range(start, min(start + 8, length)):
-                word = word << np.uint64(8) | np.uint64(byte[position])
-            key = mix(key ^ word)
-        keys[i] = key
+        length = int(lengths[i])
+        keys[i] = hash_text(byte, length)
         byte = address(byte, length)
 
 
 @inline
-def _slot_of(key: np.uint64, slots: np.ndarray, known: np.ndarray) -> int:
+def slot_of(key: np.uint64, slots: np.ndarray, known: np.ndarray) -> int:
     """The slot that holds `key`, or the empty one where it belongs."""
     mask = len(slots) - 1
     slot, entry, known_key = np.int64(mix(key) >> np.uint64(1)) & mask, address(slots, 0), address(known, 0)
@@ -58,7 +65,7 @@ def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, size: int, a
     mask, last = len(slots) - 1, len(keys) - 1
     for i in range(len(keys)):
         prefetch(address(slots, np.int64(mix(keys[min(i + _AHEAD, last)]) >> np.uint64(1)) & mask))
-        slot = _slot_of(keys[i], slots, known)
+        slot = slot_of(keys[i], slots, known)
         if add and slots[slot] < 0:
             slots[slot], known[size] = size, keys[i]
             size += 1

@@ -1,13 +1,16 @@
 """The gradient step that the FM and FFM kernels share.
 
 A block θ of parameters (a weight, or a feature's factors) has one accumulator a. With gradient g, rate η and
-L2 strength λ (the feature's DECAY times the row's weight):
+L2 strength λ:
 
     a ← a + adaptive · mean(g²)        `adaptive` is 1 for AdaGrad, and 0 for plain SGD
     θ ← keep · θ − move · g            keep = √a / (√a + ηλ),  move = η / (√a + ηλ)
 
-This solves the L2 term exactly, so no λ can overshoot. For factors, g = slope · x · t with t the sum of the
-partners' vectors, and mean(t²) is taken over the whole row: one figure per row instead of one per entry.
+This solves the L2 term exactly, so no λ can overshoot. A feature's DECAY is 1 / √(its count), and λ is the row's
+weight times l2 · DECAY for its factors, and times linear_l2 · DECAY² for its weight.
+
+For factors, g = slope · x · t with t the sum of the partners' vectors. mean(t²) is taken over the whole row, and in
+the FFM over a sample of it: one figure per row instead of one per entry.
 """
 
 import math
@@ -26,11 +29,11 @@ SQUARED, LOGISTIC = range(2)
 class Step(NamedTuple):
     loss: int
     batch: int
-    weight_rate: np.float32
-    factor_rate: np.float32
+    rate: np.float32
     adaptive: np.float32
     per_factor: np.float32  # 1 / k, without padding
-    weight_decay: np.float32  # a weight's λ, as a multiple of DECAY
+    l2: np.float32
+    linear_l2: np.float32
     l1: np.float32
 
 
@@ -79,22 +82,22 @@ def step_size(accumulator: float, decay: float, rate: float) -> tuple[float, flo
 
 
 @inline
-def step_weight(own: Any, feature: int, gradient: float, decay: float, duals: np.ndarray, step: Step) -> None:
+def step_weight(own: Any, feature: int, gradient: float, row_weight: float, duals: np.ndarray, step: Step) -> None:
     """Step the weight in a feature's `own` scalars: by FTRL-Proximal if there are `duals`."""
-    before = own[WEIGHT_ACCUMULATOR]
+    before, decay = own[WEIGHT_ACCUMULATOR], own[DECAY] * own[DECAY] * (row_weight * step.linear_l2)
     own[WEIGHT_ACCUMULATOR] = accumulator = before + step.adaptive * gradient * gradient
     if len(duals) == 0:
-        keep, move = step_size(accumulator, decay, step.weight_rate)
+        keep, move = step_size(accumulator, decay, step.rate)
         own[WEIGHT] = keep * own[WEIGHT] - move * gradient
         return
     dual, root = address(duals, feature), math.sqrt(accumulator)  # FTRL's z, and the λ of all steps so far
-    dual[0] += gradient - (root - math.sqrt(before)) / step.weight_rate * own[WEIGHT]
+    dual[0] += gradient - (root - math.sqrt(before)) / step.rate * own[WEIGHT]
     dual[1] += decay
     excess = max(abs(dual[0]) - step.l1, np.float32(0))
-    own[WEIGHT] = -math.copysign(excess, dual[0]) / (root / step.weight_rate + dual[1])
+    own[WEIGHT] = -math.copysign(excess, dual[0]) / (root / step.rate + dual[1])
 
 
 @inline
 def step_bias(bias: Any, slope: float, step: Step) -> None:
     bias[WEIGHT_ACCUMULATOR] += step.adaptive * slope * slope
-    bias[WEIGHT] -= step.weight_rate * slope / math.sqrt(bias[WEIGHT_ACCUMULATOR])
+    bias[WEIGHT] -= step.rate * slope / math.sqrt(bias[WEIGHT_ACCUMULATOR])

@@ -59,4 +59,4 @@ class Link:
 
 def mean_of_draws(values: np.ndarray) -> np.ndarray:
     """Added in order: `mean(0)` would add one row's draws in another order than a batch's."""
-    return values[0] if len(values) == 1 else sum(values) / len(values)
+    return values[0] if len(values) == 1 else sum(values[1:], values[0]) / len(values)

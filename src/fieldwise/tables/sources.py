@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.tables.delimited import DelimitedFile
@@ -140,7 +139,9 @@ class WithValues(_View):
     def __init__(self, table: Table, name: str, values: Any) -> None:
         super().__init__(table)
         self.names = [*table.names, name]
-        if not isinstance(values, pl.Series | list | tuple) and (n_dims := np.ndim(values)) != 1:
+        if not hasattr(values, "shape") and not isinstance(values, list | tuple):
+            values = np.asarray(values)
+        if (n_dims := len(getattr(values, "shape", [1]))) != 1:
             raise FieldwiseError(f"{name} should be a 1d array or a column's name, got {n_dims} dimensions.")
         self._values = series_of(name, values)
 

@@ -28,7 +28,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding) as file:
-            yield file  # type: ignore[misc]
+            yield file
     except UnicodeError:
         raise encoding_error(path, encoding) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -94,7 +94,7 @@ class Store:
         for piece, piece_sizes, piece_ends in zip(pieces, sizes, ends, strict=True):
             self._file.seek(piece.position)
             for array, size, end in zip(arrays, piece_sizes, piece_ends, strict=True):
-                self._file.readinto(array[end - size : end].view(np.uint8))
+                self._file.readinto(array[end - size : end].data)
         lengths, targets, weights, features, fields, values, *indices = arrays
         blocks = tuple(replace(block, index=index) for block, index in zip(self._blocks, indices, strict=True))
         targets, weights = (array.astype(np.float32) for array in self.rescale(targets, weights))

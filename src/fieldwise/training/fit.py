@@ -27,7 +27,7 @@ from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Settings, check_number
 from fieldwise.training.solver import total_loss
 
-CHOICES = ("solver", "n_factors", "learning_rate", "l2", "dropout")
+CHOICES = ("solver", "n_factors", "learning_rate", "l2", "linear_l2", "dropout")
 _MOST_ROWS_TO_REFIT = 500_000  # beyond these, the rows held out at random are too few to miss
 _BACKGROUND_ROWS, _BACKGROUND_ENTRIES = 256, 2**16
 
@@ -45,8 +45,10 @@ def fit(
         check_writable(Path(settings.checkpoint))
     layout = Layout.of(data.given, data.columns)
     with closing(Store()) as store:
-        crosses = partial(catalog.solver_class(settings).default_crosses, settings)
-        problem = prepare(data, valid, settings, store, progress, target, positive, crosses)
+        solver_class = catalog.solver_class(settings)
+        reading = replace(settings, early_stopping=settings.early_stopping and solver_class.needs_validation)
+        crosses = partial(solver_class.default_crosses, settings)
+        problem = prepare(data, valid, reading, store, progress, target, positive, crosses)
         return interactions.remember(solve(problem, layout, settings, progress), data)
 
 
@@ -54,7 +56,8 @@ def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress 
     """Choose what the settings leave open, find the best epoch, and fit on all rows if that pays."""
     checkpoint = Checkpoint.of(given, problem.train.store.digest.hexdigest())
     settings = replace(given, **checkpoint.once("choices", lambda: tuning.choose(problem, given, progress)))
-    progress.note("Settings: " + ", ".join(f"{name}={getattr(settings, name)}" for name in CHOICES))
+    chosen = {name: value for name in CHOICES if (value := getattr(settings, name)) != AUTO}
+    progress.note("Settings: " + ", ".join(f"{name}={value}" for name, value in chosen.items()))
     solver_class = catalog.solver_class(settings)
     is_by_column = bool(settings.validation_time or settings.validation_group)
     refits = problem.is_split and solver_class.refits and (is_by_column or problem.train.n_rows <= _MOST_ROWS_TO_REFIT)
@@ -89,7 +92,7 @@ def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress 
         run.scorer(),
         problem.link(run.solver.link, settings),
         given.plain() | {"task": problem.target.task},
-        {name: getattr(settings, name) for name in CHOICES} | {"max_epochs": best["epoch"]},
+        chosen | {"max_epochs": best["epoch"]},
         history,
         summary,
         run.solver.optimizer() | {"scaling": asdict(problem.scaling)},

@@ -62,9 +62,7 @@ class GradientSolver(Solver):
         # A feature that training never meets keeps a zero vector.
         self._draw(np.flatnonzero((counts > 0) & (self.counts == 0)))
         self.counts += counts
-        self.scalars[:, DECAY] = settings.l2 * np.maximum(self.counts, 1) ** np.float32(
-            settings.options.get("power", -0.5)
-        )
+        self.scalars[:, DECAY] = 1 / np.sqrt(np.maximum(self.counts, 1))
         self._set_decay()
 
     @classmethod
@@ -79,8 +77,9 @@ class GradientSolver(Solver):
         return {
             "solver": "ftrl" if settings.l1 else "adagrad",
             "n_factors": 4 if settings.model == "ffm" else 16,
-            "learning_rate": 0.2 / (width + 5) if settings.solver == "sgd" else 0.1,
+            "learning_rate": 0.2 / (width + 5) if settings.solver == "sgd" else min(0.8 / max(width, 1), 0.15),
             "l2": 0.1,
+            "linear_l2": 3.0 if settings.l2 == AUTO else settings.l2,
             "dropout": 0.0,
             "max_epochs": 50 if problem.valid and settings.early_stopping else 10,
         }
@@ -173,14 +172,8 @@ class GradientSolver(Solver):
         curvature = 1.0 if self.problem.is_regression else 0.25
         batch = int(np.clip(1 / (rate * curvature * (self.width + 1) * 2), 1, self.largest_batch))
         adaptive, per_factor = settings.solver != "sgd", 1 / max(settings.n_factors, 1)
-        floats = (
-            settings.learning_rate * settings.options.get("wrate", 1),
-            settings.learning_rate,
-            adaptive,
-            per_factor,
-            settings.options.get("wdecay", 1),
-            settings.l1,
-        )
+        linear_l2 = settings.l2 if settings.linear_l2 == AUTO else settings.linear_l2
+        floats = settings.learning_rate, adaptive, per_factor, settings.l2, linear_l2, settings.l1
         loss = updates.SQUARED if self.problem.is_regression else updates.LOGISTIC
         return Step(loss, batch, *map(np.float32, floats))
 

@@ -52,6 +52,7 @@ class Settings:
     solver: str = AUTO
     learning_rate: float = AUTO
     l2: float = AUTO
+    linear_l2: float = AUTO  # follows l2 unless it is searched for
     l1: float = 0.0
     dropout: float = AUTO
     class_weight: Mapping[Any, float] | str | None = None
@@ -74,12 +75,13 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("task", self.task, (None, "classification", "regression", "ranking"))
         check_choice("early_stopping", self.early_stopping, (True, False))
-        for name in ("n_factors", "solver", "learning_rate", "l2", "dropout", "max_epochs"):
+        for name in ("n_factors", "solver", "learning_rate", "l2", "linear_l2", "dropout", "max_epochs"):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, AUTO)
         check_number("n_factors (--factors)", self.n_factors, 0, MAX_FACTORS, whole=True)
         check_number("learning_rate", self.learning_rate, 1e-12, 1e6)
         check_number("l2", self.l2, 0, 1e12)
+        check_number("linear_l2", self.linear_l2, 0, 1e12)
         check_number("l1", self.l1, 0, 1e12, optional=False)
         check_number("dropout", self.dropout, 0, 0.95)
         check_number("negative_sampling_rate", self.negative_sampling_rate, 1e-9, 1, optional=False)

@@ -34,6 +34,7 @@ class Solver(ABC):
 
     link = "logistic"  # for classification
     patience: int | None = 2  # epochs without a better validation loss before it stops; None keeps the last
+    needs_validation = True  # False holds no rows out, though it still reports on any that are given
     refits = True  # whether held-out rows are worth a second fit on all rows
 
     def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:

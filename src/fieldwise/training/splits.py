@@ -17,7 +17,8 @@ FEWEST_ROWS = 50  # in a table that can spare some
 class Split:
     """A random tenth of the rows, the latest tenth, or a tenth of the groups. It observes all rows first."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, share: float = SHARE) -> None:
+        self.share = share
         self.time, self.group = settings.validation_time, settings.validation_group
         self.columns = [name for name in (self.time, self.group) if name]
         self._rng, self._salt = (settings.random(1), settings.random(2).integers(2**63, dtype=np.uint64) * 2 + 1)
@@ -38,14 +39,18 @@ class Split:
         if self.columns:
             self._sample.add(self._positions(batch))
 
+    def merge(self, other: "Split") -> None:
+        self._n_rows += other._n_rows
+        self._sample.merge(other._sample)
+
     def held_out(self, batch: Batch, targets: np.ndarray) -> np.ndarray:
         if self.columns:
             values = self._sample.values
-            last_kept = np.quantile(values, 1 - SHARE, method="lower")
+            last_kept = np.quantile(values, 1 - self.share, method="lower")
             if last_kept == values.max():
                 last_kept = values[values < last_kept].max(initial=values.min())
             return self._positions(batch) > last_kept
-        share = min(SHARE, MOST_ROWS / self._n_rows) * (self._n_rows >= FEWEST_ROWS)
+        share = min(self.share, MOST_ROWS / self._n_rows) * (self._n_rows >= FEWEST_ROWS)
         # Evenly spaced in order of the target, so that both parts have the same mix of it.
         order = self._rng.permutation(len(batch))
         order = order[np.argsort(targets[order], kind="stable")]

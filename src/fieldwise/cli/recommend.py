@@ -1,0 +1,97 @@
+"""fieldwise recommend."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from fieldwise.analysis.recommend import recommend_in_blocks
+from fieldwise.analysis.recommend_vectors import similar_items
+from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output
+from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.models.model import Model
+from fieldwise.tables.output import write_frames
+from fieldwise.training.settings import thread_count
+
+
+def _context(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise FieldwiseError(f"--context takes COLUMN=VALUE, such as device=phone; got {quoted(pair)}.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def run(
+    model: Path,
+    files: list[str] | None = None,
+    /,
+    *,
+    ids: Annotated[list[str] | None, Parameter(name="--for", consume_multiple=True)] = None,
+    like: Names = None,
+    top: int = 10,
+    context: Names = None,
+    candidates: str | None = None,
+    keep: Names = None,
+    seen: Names = None,
+    include_seen: bool = False,
+    user: str | None = None,
+    item: str | None = None,
+    output: OptionalOutput = None,
+    threads: Threads = None,
+    reading: Reading = DEFAULT_READING,
+) -> None:
+    """List each user's best unseen items, with their rank and score.
+
+    Parameters
+    ----------
+    model
+        A model file.
+    files
+        A row for each list: the user, and any user or context columns. By default, every user of training.
+    ids
+        The ids of users, in place of files.
+    like
+        The ids of items. List the items most like them instead.
+    top
+        The length of each list; by default 10.
+    context
+        Values for all lists, such as device=phone.
+    candidates
+        A file of the items to choose from, which may describe them. By default, every item of training.
+    keep
+        Columns of the candidates to copy, such as a title.
+    seen
+        Files of rows that the model was not trained on. Their items are left out too, and an FM fits new users to them.
+    include_seen
+        Leave nothing out.
+    user
+        The column of user ids, for a model that was trained without it. --seen is then its training files.
+    item
+        The column of item ids, for such a model.
+    output
+        A CSV, gzipped CSV or Parquet file; by default CSV goes to stdout.
+    """
+    check_output(output, [model, *(files or []), *(seen or []), *filter(None, [candidates])])
+    if ids and files:
+        raise FieldwiseError("Name the users either in files or with --for, not both.")
+    if like and (ids or files or context or seen or include_seen or user or item):
+        raise FieldwiseError("--like compares items, whoever the user. It takes only --top, --candidates and --keep.")
+    fitted, n_threads = Model.load(model), thread_count(threads)
+    offered = reading.files([candidates]) if candidates else None
+    if like:
+        write_frames([similar_items(fitted, like, top, offered, keep or (), n_threads)], output)
+        return
+    lists = recommend_in_blocks(
+        fitted,
+        reading.files(files) if files else ids,
+        top,
+        context=_context(context or []),
+        candidates=offered,
+        keep=keep or (),
+        seen=reading.files(seen) if seen else None,
+        include_seen=include_seen,
+        user=user,
+        item=item,
+        n_threads=n_threads,
+    )
+    write_frames(lists, output)

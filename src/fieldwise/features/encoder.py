@@ -15,6 +15,7 @@ from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.features import categories, kinds, numbers
 from fieldwise.features.coder import Coder
 from fieldwise.features.crosses import FieldPair
+from fieldwise.features.foreign import ForeignCoder
 from fieldwise.features.histories import HistoryCoder
 from fieldwise.features.planning import Fields, plan_kinds, sparse_coder
 from fieldwise.features.side_tables import SideTableCoder
@@ -37,6 +38,7 @@ _CODERS: dict[type[kinds.Kind], Any] = {
     kinds.Timestamp: TimestampCoder,
     kinds.History: HistoryCoder,
 }
+_SPARSE_CODERS: dict[str, Any] = {"sparse": SparseCoder, "foreign": ForeignCoder}
 _VALUES_ON_TRIAL = 2**22  # over all vocabularies; each takes about 60 bytes
 _ROWS_TO_SHOW_AN_ID = 20
 
@@ -108,6 +110,10 @@ class Encoder:
         if not encoder.coders:
             raise FieldwiseError(f"{table.label} has no column to learn from.{table.hint()}")
         return encoder
+
+    def redeclare(self, changed: Mapping[str, kinds.Kind]) -> None:
+        """Give columns other kinds, before it learns."""
+        self.coders = [_coder(c.name, changed[c.name]) if c.name in changed else c for c in self.coders]
 
     @property
     def sparse(self) -> SparseCoder | None:
@@ -290,8 +296,8 @@ class Encoder:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Encoder:
         coders = [
-            SparseCoder()
-            if saved["kind"]["kind"] == "sparse"
+            _SPARSE_CODERS[saved["kind"]["kind"]]()
+            if saved["kind"]["kind"] in _SPARSE_CODERS
             else _coder(saved["name"], kinds.kind_from(saved["kind"]))
             for saved in state["coders"]
         ]

@@ -11,7 +11,7 @@ import polars as pl
 from fieldwise.errors import FieldwiseError
 from fieldwise.features import kinds
 from fieldwise.features.coder import Coder
-from fieldwise.features.vocabulary import Growth, KeyIndex, keys_of
+from fieldwise.features.vocabulary import Growth, KeyIndex, keys_of, texts_from, texts_state
 from fieldwise.rows import Rows, end_to_end
 from fieldwise.tables.cells import canonical
 from fieldwise.tables.sources import open_table
@@ -52,13 +52,14 @@ class SideTableCoder(Coder[kinds.SideTable]):
         key = table.match([self.kind.key])[self.kind.key]
         self.encoder = self._encoder_class.plan(table, self.kind.columns, exclude=[key])
         self.encoder.learn(table.batches)
-        self.index, parts = KeyIndex(), []
+        self.index, self.keys, parts = KeyIndex(), pl.Series(dtype=pl.String), []
         for batch in table.batches([key, *self.encoder.sources]):
             texts = canonical(batch.cells(key).texts())
             batch = batch.take(np.flatnonzero((texts != "").to_numpy()))
             expected = self.index.size + np.arange(len(batch))
             repeated = self.index.add(keys_of(texts.filter(texts != ""))) != expected
             batch.cells(key).reject(repeated, "is there twice. A side table needs one row for each key.")
+            self.keys.append(texts.filter(texts != "") + "")
             parts.append(self.encoder.encode(batch).flat())
         self.pool = end_to_end([*parts, Rows.of(np.empty(0), offsets=np.zeros(2))])
         self.size = self.encoder.n_features
@@ -79,10 +80,11 @@ class SideTableCoder(Coder[kinds.SideTable]):
         return f"{self.index.size:,} rows by {self.source}: {columns}"
 
     def state(self) -> dict[str, Any]:
-        return {"encoder": self.encoder.state(), "keys": self.index.keys, "pool": self.pool.state()}
+        return {"encoder": self.encoder.state(), "keys": texts_state(self.keys), "pool": self.pool.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.encoder = self._encoder_class.from_state(state["encoder"])
-        self.index, self.pool = KeyIndex(state["keys"]), Rows.of(**state["pool"])
+        self.keys = texts_from(state["keys"])
+        self.index, self.pool = KeyIndex(keys_of(self.keys)), Rows.of(**state["pool"])
         self.pool.check(self.encoder.n_features, len(self.encoder.field_names))
         self.size = self.encoder.n_features

@@ -45,11 +45,12 @@ class Target:
     labels: tuple[Label, ...] = ()  # the negative and the positive
     weight: str | None = None  # the columns that went with it in training
     trials: str | None = None
+    by_sign: bool = False  # any number above 0 is positive, as libFM, LIBFFM and xLearn read labels
 
     def read(self, batch: Batch, trials: np.ndarray | None = None) -> np.ndarray:
         """Numbers; or for classification the share of each row's trials that are positive."""
         cells = batch.cells(self.name)
-        if self.task == "classification" and trials is None:
+        if self.task == "classification" and trials is None and not self.by_sign:
             texts = _spellings(cells)
             spelled = {text: as_label(text) for text in texts.unique()}
             negative, positive = (
@@ -61,7 +62,7 @@ class Target:
         numbers = cells.numbers()
         cells.reject(np.isnan(numbers), "is no target (empty or NaN). Fill it in, or remove the row.")
         if trials is None:
-            return numbers
+            return (numbers > 0).astype(np.float64) if self.by_sign else numbers
         cells.reject((numbers < 0) | (numbers > trials), "is not between 0 and the row's number of trials.")
         return numbers / np.maximum(trials, np.finfo(float).tiny)
 

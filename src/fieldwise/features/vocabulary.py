@@ -31,6 +31,15 @@ def _packed(texts: pl.Series) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(joined, np.uint8), texts.str.len_bytes().to_numpy(writable=True)
 
 
+def texts_state(texts: pl.Series) -> dict[str, np.ndarray]:
+    return dict(zip(("text", "lengths"), _packed(texts), strict=True))
+
+
+def texts_from(state: dict[str, Any]) -> pl.Series:
+    text, offsets = state["text"].tobytes(), offsets_of(state["lengths"]).tolist()
+    return pl.Series([text[a:b].decode() for a, b in pairwise(offsets)], dtype=pl.String)
+
+
 def keys_of(texts: pl.Series) -> np.ndarray:
     """A stable 64-bit key for each text. There must be no nulls."""
     keys = np.empty(len(texts), np.uint64)
@@ -170,12 +179,10 @@ class Vocabulary:
     def state(self) -> dict[str, Any]:
         if not len(self.texts):
             return {"keys": self.index.keys, "last_seen": self._last_seen}
-        text, lengths = _packed(self.texts)
-        return {"text": text, "lengths": lengths, "last_seen": self._last_seen}
+        return texts_state(self.texts) | {"last_seen": self._last_seen}
 
     def restore(self, state: dict[str, Any]) -> None:
         if "text" in state:
-            text, offsets = state["text"].tobytes(), offsets_of(state["lengths"]).tolist()
-            self.texts = pl.Series([text[a:b].decode() for a, b in pairwise(offsets)], dtype=pl.String)
+            self.texts = texts_from(state)
         self.index = KeyIndex(keys_of(self.texts) if "text" in state else state["keys"])
         self.size, self._last_seen = self.index.size, state["last_seen"]

@@ -46,6 +46,7 @@ class SparseMatrix(Table):
                 part.indices.astype(np.int64),
                 np.zeros(part.nnz, np.uint16),
                 part.data.astype(np.float32),
+                has_fields=False,
             )
             yield Batch({}, np.arange(start, start + part.shape[0]), sparse=entries)
 

@@ -78,5 +78,5 @@ class SparseTextFile(Table):
             {name: pl.Series(name, labels[:n_rows], nan_to_null=True) for name in names},
             first_line + lines[:n_rows],
             f"{self.path}, line",
-            sparse=SparseEntries(offsets[: n_rows + 1], ids[:end], fields[:end], values[:end]),
+            sparse=SparseEntries(offsets[: n_rows + 1], ids[:end], fields[:end], values[:end], self.with_fields),
         )

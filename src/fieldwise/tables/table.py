@@ -26,11 +26,13 @@ class SparseEntries:
     ids: np.ndarray  # int64
     fields: np.ndarray  # uint16
     values: np.ndarray  # float32
+    has_fields: bool = True  # without them, every field is 0
 
     def take(self, rows: np.ndarray) -> SparseEntries:
         lengths = np.diff(self.offsets)[rows]
         picked = ranges(self.offsets[rows], lengths)
-        return SparseEntries(offsets_of(lengths), self.ids[picked], self.fields[picked], self.values[picked])
+        entries = self.ids[picked], self.fields[picked], self.values[picked]
+        return SparseEntries(offsets_of(lengths), *entries, self.has_fields)
 
 
 @dataclass(frozen=True)

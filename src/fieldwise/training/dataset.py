@@ -112,8 +112,13 @@ class Dataset:
 
     @classmethod
     def of(cls, examples: Examples) -> Dataset:
-        store = Store()
-        return cls(store, store.write(examples))
+        """Rows that are in memory already."""
+        data = cls(
+            Store(), [Piece(0, len(examples), len(examples.rows.features), int(examples.rows.flat_lengths().sum()))]
+        )
+        data.store.close()
+        data.whole, data.n_bytes = examples, 0
+        return data
 
     def __add__(self, other: Dataset) -> Dataset:
         return Dataset(self.store, self.pieces + other.pieces)

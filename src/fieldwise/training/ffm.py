@@ -11,7 +11,7 @@ from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.simd import Lanes
 from fieldwise.kernels.updates import DECAY, Pass, Step
 from fieldwise.rows import Rows
-from fieldwise.training.gradient import GradientSolver, cuts_of
+from fieldwise.training.gradient import INITIAL_LENGTH, GradientSolver, cuts_of
 
 _FIELDS_PER_GROUP = 20
 
@@ -34,7 +34,7 @@ class FFMSolver(GradientSolver):
 
     def _draw(self, features: np.ndarray) -> None:
         k = self.settings.n_factors
-        scale = self.settings.options.get("init", 0.1) / np.sqrt(max(k, 1))
+        scale = INITIAL_LENGTH / np.sqrt(max(k, 1))
         for group, (vectors, _) in enumerate(self._vectors()):
             hashing.draw_factors(features, np.uint64(self.settings.random_state + (group << 32)), scale, k, vectors)
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
+from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.files import check_writable
@@ -22,14 +23,40 @@ from fieldwise.training import catalog, interactions, tuning
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.dataset import Dataset, Store
 from fieldwise.training.loop import Run
-from fieldwise.training.problem import Problem, Scaling, encode, learn, prepare
+from fieldwise.training.number_choice import choose_number_kinds
+from fieldwise.training.problem import Passes, Problem, Scaling, encode, learn, prepare
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Settings, check_number
-from fieldwise.training.solver import total_loss
+from fieldwise.training.solver import Solver, total_loss
 
 CHOICES = ("solver", "n_factors", "learning_rate", "l2", "linear_l2", "dropout")
 _MOST_ROWS_TO_REFIT = 500_000  # beyond these, the rows held out at random are too few to miss
 _BACKGROUND_ROWS, _BACKGROUND_ENTRIES = 256, 2**16
+
+
+class Site(Passes):
+    """Where the rows of a fit are, with every step that needs them."""
+
+    def plan(self, data: Labelled, settings: Settings) -> Encoder:
+        encoder = super().plan(data, settings)
+        if tuning.is_open(settings):
+            encoder.redeclare(choose_number_kinds(encoder, data, settings))
+        return encoder
+
+    def choose(self, problem: Problem, settings: Settings, progress: Progress) -> dict[str, Any]:
+        return tuning.choose(problem, settings, progress)
+
+    def solver(self, problem: Problem, settings: Settings) -> Solver:
+        return catalog.solver_class(settings)(problem, settings)
+
+    def constant_loss(self, problem: Problem) -> float:
+        return _constant_loss(problem)
+
+    def background(self, train: Dataset, settings: Settings) -> Rows:
+        return _background(train, settings)
+
+
+HERE = Site()
 
 
 def fit(
@@ -39,6 +66,7 @@ def fit(
     progress: Progress = QUIET,
     target: Target | None = None,
     positive: Any = None,
+    site: Site = HERE,
 ) -> Model:
     settings = catalog.checked(settings)
     if settings.checkpoint is not None:
@@ -48,14 +76,14 @@ def fit(
         solver_class = catalog.solver_class(settings)
         reading = replace(settings, early_stopping=settings.early_stopping and solver_class.needs_validation)
         crosses = partial(solver_class.default_crosses, settings)
-        problem = prepare(data, valid, reading, store, progress, target, positive, crosses)
-        return interactions.remember(solve(problem, layout, settings, progress), data)
+        problem = prepare(data, valid, reading, store, progress, target, positive, crosses, site)
+        return interactions.remember(solve(problem, layout, settings, progress, site), data)
 
 
-def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress = QUIET) -> Model:
+def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress = QUIET, site: Site = HERE) -> Model:
     """Choose what the settings leave open, find the best epoch, and fit on all rows if that pays."""
     checkpoint = Checkpoint.of(given, problem.train.store.digest.hexdigest())
-    settings = replace(given, **checkpoint.once("choices", lambda: tuning.choose(problem, given, progress)))
+    settings = replace(given, **checkpoint.once("choices", lambda: site.choose(problem, given, progress)))
     chosen = {name: value for name in CHOICES if (value := getattr(settings, name)) != AUTO}
     progress.note("Settings: " + ", ".join(f"{name}={value}" for name, value in chosen.items()))
     solver_class = catalog.solver_class(settings)
@@ -63,14 +91,14 @@ def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress 
     refits = problem.is_split and solver_class.refits and (is_by_column or problem.train.n_rows <= _MOST_ROWS_TO_REFIT)
 
     def first_run(keeps_best: bool) -> Run:
-        run = Run(solver_class(problem, settings), settings.early_stopping, keeps_best)
+        run = Run(site.solver(problem, settings), settings.early_stopping, keeps_best)
         return run.finish(settings.max_epochs, progress, checkpoint, "first")
 
     if refits:
         history, best = checkpoint.once("first", lambda: ((first := first_run(False)).history, first.best))
         problem.train.release()
         progress.note(f"Fitting on all rows, for {best['epoch']} epoch{'s' * (best['epoch'] > 1)}.")
-        run = Run(solver_class(problem.unsplit(), settings), stops_early=False)
+        run = Run(site.solver(problem.unsplit(), settings), stops_early=False)
         run.finish(best["epoch"], progress, checkpoint, "refit")
     else:
         run = first_run(True)
@@ -81,9 +109,9 @@ def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress 
         "target_mean": problem.totals.mean,
         "best_epoch": best["epoch"],
         "refitted": refits,
-        "baseline_loss": run.solver.shown(_constant_loss(problem)),
+        "baseline_loss": run.solver.shown(site.constant_loss(problem)),
     }
-    background = _background(run.solver.problem.train, settings)
+    background = site.background(run.solver.problem.train, settings)
     run.solver.problem.train.release()
     return Model(
         problem.encoder,
@@ -92,7 +120,7 @@ def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress 
         run.scorer(),
         problem.link(run.solver.link, settings),
         given.plain() | {"task": problem.target.task},
-        chosen | {"max_epochs": best["epoch"]},
+        chosen | {"max_epochs": best["epoch"]} | ({"early_stopping": False} if refits or not problem.valid else {}),
         history,
         summary,
         run.solver.optimizer() | {"scaling": asdict(problem.scaling)},

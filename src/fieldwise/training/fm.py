@@ -10,7 +10,7 @@ from fieldwise.kernels.simd import Lanes
 from fieldwise.kernels.updates import FACTOR_ACCUMULATOR, WEIGHT, Pass, Step
 from fieldwise.models.factorization import Factorization
 from fieldwise.rows import Rows
-from fieldwise.training.gradient import GradientSolver, cuts_of
+from fieldwise.training.gradient import INITIAL_LENGTH, GradientSolver, cuts_of
 
 _ENTRIES_PER_GROUP = 8
 _MOST_GROUPS = 16
@@ -26,14 +26,14 @@ class FMSolver(GradientSolver):
         shares = np.concatenate([[0], np.cumsum(counts)])
         wanted = shares[-1] * np.arange(1, n_groups) / n_groups
         inner = np.searchsorted(shares, wanted)
-        starts = np.array([feature for feature, _ in self.problem.encoder.starts().values()])
+        starts = self.problem.column_starts()
         if len(starts) >= n_groups:
             inner = starts[np.abs(shares[starts] - wanted[:, None]).argmin(1)]
         self.bounds = np.concatenate([[0], inner, [self.n_features]]).astype(np.int64)
 
     def _draw(self, features: np.ndarray) -> None:
         k = self.settings.n_factors
-        scale = self.settings.options.get("init", 0.1) / np.sqrt(max(k, 1))
+        scale = INITIAL_LENGTH / np.sqrt(max(k, 1))
         hashing.draw_factors(features, np.uint64(self.settings.random_state), scale, k, self.factors[:, None])
 
     def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -25,6 +25,7 @@ from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Settings
 from fieldwise.training.solver import Solver, total_loss
 
+INITIAL_LENGTH = 0.1  # of a new vector
 _WORK_PER_CALL = 2**27  # floats stepped in one kernel call: some 50 ms, after which Ctrl-C is heard
 _WORK_PER_MEETING = 2**12  # floats that each thread must step in a batch to pay for the barrier
 _DROPOUT_LENGTH = 2**13
@@ -41,7 +42,7 @@ class GradientSolver(Solver):
 
     def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
         super().__init__(problem, settings)
-        self.n_features, self.n_fields = problem.encoder.n_features, len(problem.encoder.field_names)
+        self.n_features, self.n_fields = problem.n_features, len(problem.encoder.field_names)
         self.k = padded(settings.n_factors)
         self.width = max(problem.train.n_entries / problem.train.n_rows, 1)
         require_memory(
@@ -77,11 +78,13 @@ class GradientSolver(Solver):
         return {
             "solver": "ftrl" if settings.l1 else "adagrad",
             "n_factors": 4 if settings.model == "ffm" else 16,
-            "learning_rate": 0.2 / (width + 5) if settings.solver == "sgd" else min(0.8 / max(width, 1), 0.15),
-            "l2": 0.1,
+            "learning_rate": float(f"{min((0.15 if settings.solver == 'sgd' else 0.8) / max(width, 5), 0.15):.1g}"),
+            "l2": 0.3,
             "linear_l2": 3.0 if settings.l2 == AUTO else settings.l2,
-            "dropout": 0.0,
-            "max_epochs": 50 if problem.valid and settings.early_stopping else 10,
+            "dropout": 0.1
+            if AUTO in (settings.n_factors, settings.learning_rate, settings.l2) and settings.n_factors
+            else 0.0,
+            "max_epochs": 50 if problem.valid and settings.early_stopping else 20,
         }
 
     @abstractmethod
@@ -178,19 +181,34 @@ class GradientSolver(Solver):
         return Step(loss, batch, *map(np.float32, floats))
 
     def epoch(self, number: int, progress: Progress) -> float:
-        rng, dropout = self.settings.random(4, number), self.settings.dropout
+        rng = self.settings.random(4, number)
         loss = weight = 0.0
         for chunk, order in self.problem.train.shuffled(rng):
-            kept = rng.random(_DROPOUT_LENGTH if dropout else 1) >= dropout
-            scores = self._pass(chunk, order, (kept / (1 - dropout)).astype(np.float32), progress)
-            predictions = Link("identity" if self.problem.is_regression else "logistic").predict(
-                scores[None].astype(float)
-            )
-            loss += total_loss(predictions, chunk.targets[order], chunk.weights[order], self.problem.is_regression)
+            loss += self.learn(chunk, order, rng, progress)
             weight += chunk.weights.sum(dtype=float)
+        self.end_epoch(number)
+        return loss / (weight or 1)
+
+    def learn(self, chunk: Examples, order: np.ndarray, rng: np.random.Generator, progress: Progress) -> float:
+        """One step for each of the rows `order`. Returns their total loss."""
+        dropout = self.settings.dropout
+        kept = rng.random(_DROPOUT_LENGTH if dropout else 1) >= dropout
+        scores = self._pass(chunk, order, (kept / (1 - dropout)).astype(np.float32), progress)
+        predictions = Link("identity" if self.problem.is_regression else "logistic").predict(scores[None].astype(float))
+        return total_loss(predictions, chunk.targets[order], chunk.weights[order], self.problem.is_regression)
+
+    def end_epoch(self, number: int) -> None:
         if not all(np.isfinite(table.min(initial=0)) and np.isfinite(table.max(initial=0)) for table in self._tables()):
             raise self._diverged()
-        return loss / (weight or 1)
+
+    def blocks(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """What steps change, for workers to merge: the weights, then each run of factors.
+
+        Each is views of its values (features, vectors, k) and its accumulators, and the λ of a step at weight 1.
+        """
+        step, decay = self._step(), self.scalars[:, DECAY]
+        weights = self.scalars[:, None, WEIGHT, None], self.scalars[:, WEIGHT_ACCUMULATOR], step.linear_l2 * decay**2
+        return [weights, *((vectors, accumulators, step.l2 * decay) for vectors, accumulators in self._vectors())]
 
     def _pass(self, chunk: Examples, order: np.ndarray, dropout: np.ndarray, progress: Progress) -> np.ndarray:
         chunk.rows.check(self.n_features, self.n_fields)

@@ -100,6 +100,15 @@ class Problem:
     totals: Totals = field(default_factory=Totals)
     is_split: bool = False  # whether `valid` was taken from the training table
     moved: np.ndarray | None = None  # in an update: the new number of each feature, or −1
+    only_features: np.ndarray | None = None  # in a trial: the encoder's features that the rows number
+
+    @property
+    def n_features(self) -> int:
+        return self.encoder.n_features if self.only_features is None else len(self.only_features)
+
+    def column_starts(self) -> np.ndarray:
+        starts = np.array([feature for feature, _ in self.encoder.starts().values()])
+        return starts if self.only_features is None else np.searchsorted(self.only_features, starts)
 
     @property
     def is_regression(self) -> bool:
@@ -174,9 +183,39 @@ def encode(
         totals += Totals.of(examples.targets, examples.weights, float(n_trials))
         is_held = split.held_out(batch, examples.targets) if split else np.zeros(len(batch), bool)
         kept += store.write(examples.take(rng.permutation(np.flatnonzero(counts & ~is_held))))
-        held += store.write(examples.take(np.flatnonzero(counts & is_held)))
+        held += store.write(examples.take(rng.permutation(np.flatnonzero(counts & is_held))))
         progress.advance(len(batch))
     return kept, held, totals
+
+
+class Passes:
+    """The steps that read a table. These read it in this process; distributed/ has workers do it."""
+
+    def plan(self, data: Labelled, settings: Settings) -> Encoder:
+        return Encoder.plan(data.table, settings.columns, settings.fields, data.columns, settings.n_threads)
+
+    def learn(
+        self,
+        encoder: Encoder,
+        data: Labelled,
+        observers: list[LabelSurvey | Split],
+        settings: Settings,
+        progress: Progress,
+        default_crosses: CrossChoice | None,
+    ) -> int:
+        return learn(encoder, data, observers, settings, progress, None, default_crosses)[1]
+
+    def encode(
+        self,
+        encoder: Encoder,
+        data: Labelled,
+        target: Target,
+        store: Store,
+        split: Split | None,
+        settings: Settings,
+        progress: Progress,
+    ) -> tuple[list[Piece], list[Piece], Totals]:
+        return encode(encoder, data, target, store, split, settings, progress)
 
 
 def prepare(
@@ -188,17 +227,18 @@ def prepare(
     target: Target | None = None,
     positive: Any = None,
     default_crosses: CrossChoice | None = None,
+    passes: Passes = Passes(),  # noqa: B008
 ) -> Problem:
     """A problem with a new encoder. Unless the `target` is given, its task and labels come from the data."""
     if data.trials:
         if settings.task == "regression":
             raise FieldwiseError("Trials count the chances of a click, so they are for classification. Use weights.")
         target = Target(data.target, "classification", (0, 1))
-    encoder = Encoder.plan(data.table, settings.columns, settings.fields, data.columns, settings.n_threads)
+    encoder = passes.plan(data, settings)
     survey = LabelSurvey(data.target, settings.task, data.given.is_text and data.target in data.given.names)
-    split = Split(settings) if valid is None and settings.early_stopping else None
+    split = Split(settings) if valid is None else None
     observers = [observer for observer in (split, None if target else survey) if observer]
-    _, n_rows = learn(encoder, data, observers, settings, progress, None, default_crosses)
+    n_rows = passes.learn(encoder, data, observers, settings, progress, default_crosses)
     weight, trials = (name if name in data.given.names else None for name in (data.weight, data.trials))
     target = replace(target or survey.target(positive), name=data.target, weight=weight, trials=trials)
     if target.task == "regression" and (settings.class_weight or settings.negative_sampling_rate != 1):
@@ -206,15 +246,16 @@ def prepare(
     progress.columns(encoder)
 
     progress.stage("Encoding", n_rows)
-    kept, held, totals = encode(encoder, data, target, store, split, settings, progress)
+    kept, held, totals = passes.encode(encoder, data, target, store, split, settings, progress)
     store.rescale = scaling = totals.scaling(target, settings.class_weight)
     if valid is not None:
         progress.stage("Encoding the validation rows")
-        held = encode(encoder, valid, target, store, None, settings, progress)[0]
+        held = passes.encode(encoder, valid, target, store, None, settings, progress)[0]
         if not held:
             raise FieldwiseError(f"{valid.table.label} has no rows to validate on.")
-    elif not kept or not held:
-        if split and split.columns:
+    elif not (kept and held and settings.early_stopping):
+        # Joined as a refit joins them, so that a fit for its number of epochs gives the same bits.
+        if split and split.columns and settings.early_stopping:
             warn(f"{listed(split.columns)} has too few values to split by, so no rows are held out for validation.")
         kept, held = kept + held, []
     is_split = bool(held) and valid is None

@@ -1,13 +1,117 @@
-"""Choose the settings that the user left open."""
+"""Choose the settings that the user left open, from the training rows alone.
 
+One setting at a time walks along its ladder for as long as the validation loss falls. The budget counts work and
+not seconds, so the choices are the same on any number of threads.
+"""
+
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from fieldwise.kernels.memory import padded
 from fieldwise.training import catalog
 from fieldwise.training.problem import Problem
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import AUTO, Settings
+from fieldwise.training.settings import AUTO, GRADIENT_SOLVERS, Settings
+from fieldwise.training.splits import FEWEST_ROWS
+from fieldwise.training.trials import Result, compacted, folds_of, trial
+
+_STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
+_LADDERS: dict[str, tuple[Any, ...]] = {
+    "l2": _STRENGTHS,
+    "learning_rate": (0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6),
+    "dropout": (0.0, 0.1, 0.25, 0.5),
+    "n_factors": (4, 16, 64),
+    "linear_l2": _STRENGTHS,
+}
+_WORTHWHILE = {"n_factors": 2e-3}  # the relative gain that a move must bring
+_LEAST_GAIN = 2e-4
+_WORK = 16e9  # about 8 s on one core
+_FULL_EPOCHS = 4  # what a large table's search may cost
+_TRIAL_EPOCHS = 50  # the budget is to pay for at least this many epochs of trials
+_MOST_EPOCHS = 40
 
 
-def choose(problem: Problem, settings: Settings, progress: Progress) -> dict[str, Any]:
-    defaults = catalog.solver_class(settings).defaults(problem, settings)
-    return {name: value for name, value in defaults.items() if getattr(settings, name) == AUTO}
+def is_open(settings: Settings) -> bool:
+    """Whether anything is searched for."""
+    has_rank = settings.n_factors != AUTO
+    return not has_rank or AUTO in (settings.learning_rate, settings.l2)
+
+
+def _row_work(problem: Problem, settings: Settings) -> float:
+    n_vectors = len(problem.encoder.field_names) if settings.model == "ffm" else 1
+    return 100 + problem.train.n_entries / problem.train.n_rows * (n_vectors * padded(settings.n_factors) + 16)
+
+
+class _Search:
+    def __init__(self, folds: list[Problem], budget: float, progress: Progress) -> None:
+        self.folds, self.budget, self.progress = folds, budget, progress
+        self.n_rows = sum(fold.train.n_rows for fold in folds)
+        self._results: dict[tuple[Any, ...], Result] = {}
+
+    def result(self, settings: Settings, to_beat: float = np.inf) -> Result:
+        key = (settings.model, *(getattr(settings, name) for name in _LADDERS))
+        if key not in self._results:
+            epoch_work = self.n_rows * _row_work(self.folds[0], settings)
+            if self._results and to_beat < np.inf and self.budget < 3 * epoch_work:
+                return Result(np.inf, 1, 0)
+            self._results[key] = trial(self.folds, settings, to_beat)
+            self.budget -= self._results[key].n_epochs * epoch_work
+            self.progress.advance(self._results[key].n_epochs * self.n_rows)
+        return self._results[key]
+
+    def walk(self, settings: Settings, name: str) -> Settings:
+        """Up the ladder; if the first step up is no gain, down."""
+        start = getattr(settings, name)
+        for rungs in [v for v in _LADDERS[name] if v > start], [v for v in _LADDERS[name][::-1] if v < start]:
+            for value in rungs:
+                if name == "n_factors" and settings.model == "ffm" and value > 16:
+                    break
+                to_beat = self.result(settings).loss * (1 - _WORTHWHILE.get(name, _LEAST_GAIN))
+                if not self.result(moved := replace(settings, **{name: value}), to_beat).loss < to_beat:
+                    break
+                settings = moved
+            if getattr(settings, name) != start:
+                break
+        return settings
+
+    def descend(self, settings: Settings, names: list[str]) -> Settings:
+        while True:
+            before = settings
+            for name in names:
+                settings = self.walk(settings, name)
+            if settings is before:
+                return settings
+
+
+def choose(problem: Problem, given: Settings, progress: Progress) -> dict[str, Any]:
+    """A value for each setting that is "auto"."""
+    defaults = catalog.solver_class(given).defaults(problem, given)
+    chosen = {name: value for name, value in defaults.items() if getattr(given, name) == AUTO}
+    settings, n_rows = replace(given, **chosen), problem.unsplit().train.n_rows
+    if not is_open(given) or settings.solver not in GRADIENT_SOLVERS or n_rows < FEWEST_ROWS:
+        return chosen
+
+    progress.stage("Choosing settings")
+    row_work = _row_work(problem, settings)
+    budget = max(_FULL_EPOCHS * n_rows * row_work, min(_WORK, 4e12 / n_rows * row_work))
+    most_rows = int(min(budget / row_work / _TRIAL_EPOCHS, 2e7 * problem.train.n_rows / (problem.train.n_entries + 1)))
+    folds = folds_of(problem, given, max(most_rows, 10 * FEWEST_ROWS))
+    search = _Search([compacted(fold) for fold in folds], budget, progress)
+    if given.max_epochs == AUTO:
+        settings = replace(settings, max_epochs=_MOST_EPOCHS, early_stopping=True)
+    names = [name for name in _LADDERS if name in chosen and (name != "linear_l2" or given.l2 == AUTO)]
+    if settings.n_factors == 0:
+        names = [name for name in names if name in ("learning_rate", "linear_l2")]
+    elif "linear_l2" in names:  # The linear model finds this one cheaply.
+        linear = replace(settings, model="fm", n_factors=0, dropout=0.0, learning_rate=2 * settings.learning_rate)
+        settings = replace(settings, linear_l2=search.walk(linear, "linear_l2").linear_l2)
+    settings = search.descend(settings, names)
+    chosen |= {name: getattr(settings, name) for name in names}
+    if settings.n_factors == 0 and "l2" in chosen:
+        chosen["l2"] = settings.linear_l2
+    saw_every_row = most_rows >= n_rows and (problem.is_split or not problem.valid)
+    if saw_every_row and given.max_epochs == AUTO and (len(folds) > 1 or not problem.valid):
+        chosen |= {"max_epochs": search.result(settings).best_epoch, "early_stopping": False}
+    return chosen

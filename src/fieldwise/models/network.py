@@ -1,0 +1,105 @@
+"""The parameters of a deep model. They are NumPy arrays, and PyTorch is imported only to score."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fieldwise.errors import FieldwiseError, needing, quoted
+from fieldwise.networks.architecture import Architecture
+from fieldwise.rows import Rows
+
+if TYPE_CHECKING:
+    from fieldwise.networks.embedding import Fields
+    from fieldwise.networks.network import Network
+
+_FLOATS_PER_BATCH = 2**19  # in its entries' vectors, and in its fields' vectors
+
+
+def batches_of(rows: Rows, architecture: Architecture) -> Iterator[Rows]:
+    """The rows in order, in pieces that are small enough to score at once."""
+    most_rows = max(_FLOATS_PER_BATCH // max(architecture.width, *architecture.hidden_units, 1), 1)
+    for start, stop in rows.spans(max(_FLOATS_PER_BATCH // architecture.vector_length, 1)):
+        for first in range(start, stop, most_rows):
+            yield rows.slice(first, min(first + most_rows, stop))
+
+
+@dataclass
+class NetworkScorer:
+    """Scores in two stages, on the CPU, from any number of threads:
+
+        fields = scorer.embed(rows)      # Fields: each field's linear term, vector and inner pairs
+        scores = scorer.network(fields)  # (rows,), before the link; differentiable in `fields`
+
+    `network` is a torch module in evaluation mode. Its `embedding` holds the attention units, and its `body`
+    the layers. The models torch-fm and torch-ffm have no such scorer: theirs is a Factorization.
+    """
+
+    architecture: Architecture
+    weights: np.ndarray  # (features,); zero for networks without a linear term
+    vectors: np.ndarray  # (features of the embedded fields, k); those features come first
+    parameters: dict[str, np.ndarray]  # the network's state_dict
+    module_class: Any = None  # a user's own, which no file holds
+
+    @property
+    def n_features(self) -> int:
+        return len(self.weights)
+
+    @property
+    def n_parameters(self) -> int:
+        return self.weights.size + self.vectors.size + sum(array.size for array in self.parameters.values())
+
+    @cached_property
+    def network(self) -> Network:
+        name = self.architecture.class_name
+        if self.architecture.name == "custom" and self.module_class is None:
+            raise FieldwiseError(
+                f"This model has its own network, {quoted(name)}, and a model file holds no code. "
+                "Use it from Python, and pass the class: fieldwise.load(path, network=TheClass)."
+            )
+        with needing("deep"):
+            from fieldwise.networks.network import BODIES, Network
+        if self.architecture.name not in BODIES:
+            raise FieldwiseError(f"This version has no network {quoted(self.architecture.name)}. Upgrade fieldwise.")
+        return Network.of(self.architecture, self.parameters, self.module_class)
+
+    def embed(self, rows: Rows) -> Fields:
+        network = self.network
+        import torch
+
+        from fieldwise.networks.entries import TensorRows
+
+        rows.check(self.n_features, self.architecture.n_fields)
+        return network.embed(
+            TensorRows(rows, self.architecture.n_fields).whole(),
+            lambda features: torch.from_numpy(self.weights.take(features.numpy(), 0)),
+            lambda features: torch.from_numpy(self.vectors.take(features.numpy(), 0)),
+        )
+
+    def score(self, rows: Rows, n_threads: int = 1) -> np.ndarray:
+        network = self.network
+        from fieldwise.networks.runtime import threads
+
+        with threads(n_threads):
+            scores = [network(self.embed(batch)).numpy(force=True) for batch in batches_of(rows, self.architecture)]
+        return np.concatenate([np.empty(0), *scores])[None]
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "family": "network",
+            "architecture": asdict(self.architecture),
+            "weights": self.weights,
+            "vectors": self.vectors,
+            "parameters": self.parameters,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> NetworkScorer:
+        architecture, weights, vectors = Architecture(**state["architecture"]), state["weights"], state["vectors"]
+        if weights.ndim != 1 or vectors.shape[1:] != (architecture.vector_length,) or len(vectors) > len(weights):
+            raise ValueError("the tables do not fit the network")
+        return cls(architecture, weights, vectors, state["parameters"])

@@ -1,0 +1,19 @@
+"""The factorization machine (Rendle 2010)."""
+
+from torch import Tensor
+
+from fieldwise.networks.architecture import Architecture
+from fieldwise.networks.body import Body, pairs
+from fieldwise.networks.embedding import Fields
+
+
+class FM(Body):
+    """Σ w_j x_j + Σ_{i<j} ⟨v_i, v_j⟩ x_i x_j"""
+
+    has_pairs = True
+
+    def __init__(self, shape: Architecture, dropout: float) -> None:
+        super().__init__()
+
+    def forward(self, fields: Fields) -> Tensor:
+        return fields.linear.sum(1) + pairs(fields).sum(1)

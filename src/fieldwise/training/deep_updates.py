@@ -1,0 +1,190 @@
+"""How a deep model's parameters learn: AdaGrad for vectors, FTRL for weights, and Adam for the layers.
+
+Gradients are of the sum of the rows' losses. `l2` is a step's share of the penalty on the whole table, so
+every feature shrinks at every step, whether the batch has it or not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+
+class Slopes(NamedTuple):
+    """The gradient of a table, as one term for each entry. A feature may occur many times."""
+
+    features: Tensor
+    terms: Tensor
+
+    def summed(self) -> Slopes:
+        """With each feature once."""
+        features, positions = torch.unique(self.features, return_inverse=True)
+        return Slopes(features, Slopes(positions, self.terms).dense(len(features)))
+
+    def dense(self, n_features: int) -> Tensor:
+        return self.terms.new_zeros(n_features, *self.terms.shape[1:]).index_add_(0, self.features, self.terms)
+
+
+def array_of(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().to("cpu", copy=True).numpy()
+
+
+class Vectors:
+    """AdaGrad with one accumulator a for each feature, on the whole table at each step:
+
+    a ← a + mean(g²),    v ← v · exp(−rate · l2 / √a) − rate · g / √a
+    """
+
+    def __init__(self, vectors: Tensor, squares: Tensor) -> None:
+        self.vectors, self.squares = vectors, squares
+
+    def read(self, features: Tensor) -> Tensor:
+        return self.vectors.index_select(0, features)
+
+    def whole(self) -> Tensor:
+        return self.vectors
+
+    def step(self, slopes: Slopes, rate: float, l2: float) -> None:
+        _step_vectors(self.vectors, self.squares, slopes.dense(len(self.vectors)), rate, l2)
+
+    def state(self) -> dict[str, Any]:
+        return {"vectors": array_of(self.vectors), "squares": array_of(self.squares)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.vectors.copy_(torch.tensor(state["vectors"]))
+        self.squares.copy_(torch.tensor(state["squares"]))
+
+
+def _step_vectors(vectors: Tensor, squares: Tensor, gradients: Tensor, rate: float, l2: float) -> None:
+    squares += torch.linalg.vector_norm(gradients, dim=1).square_() / gradients.shape[1]
+    steps = (-rate * squares.rsqrt())[:, None]
+    vectors.mul_((steps * l2).exp()).addcmul_(gradients, steps)
+
+
+class LazyVectors(Vectors):
+    """The same steps, made only on the features of the batch.
+
+    While a feature is absent its a stays as it is, so the decay that it missed is one factor, applied on reading.
+    """
+
+    def __init__(self, vectors: Tensor, squares: Tensor) -> None:
+        super().__init__(vectors, squares)
+        self.clock = 0.0  # Σ rate · l2 over all steps
+        self.stepped_at = torch.zeros_like(squares, dtype=torch.float64)
+
+    def _missed(self, stepped_at: Tensor, squares: Tensor) -> Tensor:
+        return ((stepped_at - self.clock).float() * squares.rsqrt()).exp_()[:, None]
+
+    def read(self, features: Tensor) -> Tensor:
+        missed = self._missed(self.stepped_at.index_select(0, features), self.squares.index_select(0, features))
+        return super().read(features).mul_(missed)
+
+    def whole(self) -> Tensor:
+        return self.vectors * self._missed(self.stepped_at, self.squares)
+
+    def step(self, slopes: Slopes, rate: float, l2: float) -> None:
+        features, gradients = slopes.summed()
+        vectors, squares = self.read(features), self.squares.index_select(0, features)
+        _step_vectors(vectors, squares, gradients, rate, l2)
+        self.clock += rate * l2
+        self.vectors.index_copy_(0, features, vectors)
+        self.squares.index_copy_(0, features, squares)
+        self.stepped_at.index_fill_(0, features, self.clock)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"clock": self.clock, "stepped_at": array_of(self.stepped_at)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.clock = state["clock"]
+        self.stepped_at.copy_(torch.tensor(state["stepped_at"]))
+
+
+class Weights:
+    """FTRL-Proximal (McMahan et al. 2013). A weight is never stored, but follows from its z and n:
+
+    w = −sign(z) · max(|z| − l1, 0) / (√n / rate + Σ l2),    n′ = n + g²,    z′ = z + g − (√n′ − √n) w / rate
+    """
+
+    def __init__(self, duals: Tensor, squares: Tensor, rate: float, l1: float) -> None:
+        self.duals, self.squares, self.rate, self.l1 = duals, squares, rate, l1
+        self.total_l2 = 0.0
+
+    def _stiffness(self, squares: Tensor) -> Tensor:
+        return squares.sqrt() / self.rate + self.total_l2
+
+    def _weights(self, duals: Tensor, squares: Tensor) -> Tensor:
+        return (duals.clamp(-self.l1, self.l1) - duals) / self._stiffness(squares)
+
+    def read(self, features: Tensor) -> Tensor:
+        return self._weights(self.duals.index_select(0, features), self.squares.index_select(0, features))
+
+    def whole(self) -> Tensor:
+        return self._weights(self.duals, self.squares)
+
+    def assign(self, weights: Tensor) -> None:
+        """Set each z to give these weights. Where a weight is zero, z keeps its progress towards l1."""
+        given = -weights * self._stiffness(self.squares) - self.l1 * weights.sign()
+        self.duals = torch.where(weights == 0, self.duals.clamp(-self.l1, self.l1), given)
+
+    def step(self, slopes: Slopes, rate: float, l2: float) -> None:
+        if rate != self.rate:
+            weights, self.rate = self.whole(), rate
+            self.assign(weights)
+        features, gradients = slopes.summed()
+        duals, before = self.duals.index_select(0, features), self.squares.index_select(0, features)
+        after = before + gradients.square()
+        duals += gradients - (after.sqrt() - before.sqrt()) / rate * self._weights(duals, before)
+        self.duals.index_copy_(0, features, duals)
+        self.squares.index_copy_(0, features, after)
+        self.total_l2 += l2
+
+    def state(self) -> dict[str, Any]:
+        tables = {"duals": array_of(self.duals), "squares": array_of(self.squares)}
+        return tables | {"rate": self.rate, "total_l2": self.total_l2}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.duals.copy_(torch.tensor(state["duals"]))
+        self.squares.copy_(torch.tensor(state["squares"]))
+        self.rate, self.total_l2 = state["rate"], state["total_l2"]
+
+
+class Layers:
+    """Adam, through PyTorch's function: its class takes seconds to import its compiler."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.moments = {name: list(map(torch.zeros_like, self.parameters)) for name in ("means", "squares")}
+        self.moments["steps"] = [torch.zeros((), device=parameter.device) for parameter in self.parameters]
+
+    @torch.no_grad()
+    def step(self, gradients: list[Tensor], rate: float, decay: float = 0.0) -> None:
+        means, squares, steps = self.moments.values()
+        options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        gradients = [gradient.contiguous() for gradient in gradients]
+        adam(
+            self.parameters,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            lr=rate,
+            weight_decay=decay,
+            decoupled_weight_decay=True,
+            **options,
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {name: list(map(array_of, tensors)) for name, tensors in self.moments.items()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, tensors in self.moments.items():
+            for tensor, saved in zip(tensors, state[name], strict=True):
+                tensor.copy_(torch.tensor(saved))

@@ -1,4 +1,13 @@
 from .errors import FieldwiseError, FieldwiseWarning
+from .estimators.comparing import compare
+from .estimators.deep import (
+    DeepClassifier,
+    DeepFMClassifier,
+    DeepFMRegressor,
+    DeepRegressor,
+    WideDeepClassifier,
+    WideDeepRegressor,
+)
 from .estimators.factorization import FFMClassifier, FFMRegressor, FMClassifier, FMRegressor
 from .estimators.loading import load
 from .features.kinds import (
@@ -22,6 +31,10 @@ __all__ = [
     "Binned",
     "Categorical",
     "Cross",
+    "DeepClassifier",
+    "DeepFMClassifier",
+    "DeepFMRegressor",
+    "DeepRegressor",
     "FFMClassifier",
     "FFMRegressor",
     "FMClassifier",
@@ -38,5 +51,8 @@ __all__ = [
     "Text",
     "Timestamp",
     "Vector",
+    "WideDeepClassifier",
+    "WideDeepRegressor",
+    "compare",
     "load",
 ]

@@ -10,6 +10,7 @@ import tomli_w
 from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features.kinds import kind_as_dict
 from fieldwise.models.model import Model
+from fieldwise.training.catalog import WIDE_L1
 from fieldwise.training.settings import Settings
 
 SETTINGS = [field.name for field in fields(Settings) if field.name != "options"]
@@ -47,7 +48,8 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def settings_from(config: dict[str, Any]) -> Settings:
-    return Settings(**picked(config, SETTINGS), options=picked(config, OPTIONS))
+    own: dict[str, Any] = {"l1": WIDE_L1} if config.get("model") == "widedeep" else {}
+    return Settings(**own | picked(config, SETTINGS), options=picked(config, OPTIONS))
 
 
 def picked(config: dict[str, Any], keys: list[str]) -> dict[str, Any]:
@@ -56,7 +58,7 @@ def picked(config: dict[str, Any], keys: list[str]) -> dict[str, Any]:
 
 def config_text(model: Model) -> str:
     """A configuration that repeats the model's fit, with every choice and column spelled out."""
-    target, defaults = model.target, Settings()
+    target, defaults = model.target, settings_from({"model": model.settings["model"]})
     config = {"target": target.name, "weight": target.weight, "trials": target.trials}
     config |= {"positive": target.labels[1]} if target.labels and not target.trials else {}  # type: ignore[dict-item]
     for name, value in (model.settings | model.settings["options"] | model.chosen).items():

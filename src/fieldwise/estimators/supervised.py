@@ -13,6 +13,7 @@ from fieldwise.distributed.dispatch import fit_anywhere
 from fieldwise.errors import FieldwiseError
 from fieldwise.estimators.base import Estimator
 from fieldwise.estimators.explaining import Explains
+from fieldwise.estimators.exporting import Exports
 from fieldwise.estimators.recommending import Recommends
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target, as_label
@@ -20,7 +21,7 @@ from fieldwise.models.layout import Layout
 from fieldwise.training import fit
 
 
-def _flat(y: Any) -> Any:
+def flat_targets(y: Any) -> Any:
     if y is None or isinstance(y, str):
         return y
     if not hasattr(y, "shape") and not hasattr(y, "__arrow_c_stream__") and not hasattr(y, "__arrow_c_array__"):
@@ -40,10 +41,10 @@ def _validation_rows(eval_set: Any, train: Labelled) -> Labelled:
     X, y, weights = (*eval_set, None, None)[:3] if isinstance(eval_set, tuple) else (eval_set, None, None)
     if y is None and train.target not in train.given.names:
         raise FieldwiseError("eval_set needs its own targets. Pass (X, y).")
-    return train.companion(Layout.of(train.given, train.columns).open(X), _flat(y), weights)
+    return train.companion(Layout.of(train.given, train.columns).open(X), flat_targets(y), weights)
 
 
-class Supervised(Explains, Recommends, Estimator):
+class Supervised(Explains, Exports, Recommends, Estimator):
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, eval_set: Any = None, trials: Any = None
     ) -> Self:
@@ -53,7 +54,7 @@ class Supervised(Explains, Recommends, Estimator):
         name or a value for each row. With `trials`, such as impressions, `y` counts the positives among them.
         `eval_set` is the rows to stop on: `(X, y)`, `(X, y, weights)`, or X alone if it has the named target.
         """
-        settings, data = self._settings(), Labelled.of(X, _flat(y), sample_weight, trials)
+        settings, data = self._settings(), Labelled.of(X, flat_targets(y), sample_weight, trials)
         valid = None if eval_set is None else _validation_rows(eval_set, data)
         with self._progress() as progress:
             return self._keep(fit_anywhere(data, settings, valid, progress))
@@ -64,9 +65,11 @@ class Supervised(Explains, Recommends, Estimator):
         with self._progress() as progress:
             if not self.__sklearn_is_fitted__():
                 settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None)
-                self._fitted = fit.fit(Labelled.of(X, _flat(y), weights, trials), settings, None, progress, target)
+                self._fitted = fit.fit(
+                    Labelled.of(X, flat_targets(y), weights, trials), settings, None, progress, target
+                )
                 return self
-            data = labelled_for(self._model, X, _flat(y), weights, trials)
+            data = labelled_for(self._model, X, flat_targets(y), weights, trials)
             changes = {
                 name: getattr(self, name, None) for name in ("learning_rate", "l2", "linear_l2", "dropout", "n_jobs")
             }

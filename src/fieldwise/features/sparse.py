@@ -14,7 +14,7 @@ from fieldwise.features.vocabulary import Growth, Vocabulary
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
 
-_ID_BITS = np.uint64(48)
+ID_BITS = np.uint64(48)
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,12 @@ class SparseCoder(Coder[Sparse]):
         ids, fields = batch.sparse.ids, batch.sparse.fields
         if len(self.column_fields):
             fields = self.column_fields.take(ids, mode="clip")
+        elif self.size and self.fields.any() and not batch.sparse.has_fields:
+            raise FieldwiseError(f"{batch.place(0)} has no fields, but the model was trained on libffm text. Add them.")
+        elif self.size and not self.fields.any() and fields.any():
+            raise FieldwiseError(f"{batch.place(0)} has fields, but the model was trained without any. Remove them.")
         keys = fields.astype(np.uint64)
-        keys <<= _ID_BITS
+        keys <<= ID_BITS
         keys |= ids.view(np.uint64)
         return keys
 
@@ -70,7 +74,7 @@ class SparseCoder(Coder[Sparse]):
 
     def settle(self, growth: Growth) -> np.ndarray:
         keys = self.vocabulary.index.keys
-        fields = np.unique(keys >> _ID_BITS).astype(np.int64)
+        fields = np.unique(keys >> ID_BITS).astype(np.int64)
         if not growth.update and len(fields):
             self.fields = fields
         elif len(new := np.setdiff1d(fields, self.fields)):
@@ -78,7 +82,7 @@ class SparseCoder(Coder[Sparse]):
         scales = np.maximum(np.pad(self._largest, (0, len(keys) - len(self._largest))), 1)
         scales[: self.size] = self.scales
         # Rows sorted by field, or else by id, then stay sorted by feature.
-        moved = self.vocabulary.settle(growth, order=keys >> _ID_BITS if len(self.fields) > 1 else keys)
+        moved = self.vocabulary.settle(growth, order=keys >> ID_BITS if len(self.fields) > 1 else keys)
         found = self.vocabulary.index.find(keys)
         self.size, self._largest = self.vocabulary.size, np.empty(0, np.float32)
         self.scales = np.empty(self.size, np.float32)
@@ -98,7 +102,7 @@ class SparseCoder(Coder[Sparse]):
         return rows.sorted_by(rows.fields)
 
     def feature_names(self) -> list[str]:
-        fields, ids = (part.tolist() for part in np.divmod(self.vocabulary.index.keys, np.uint64(1) << _ID_BITS))
+        fields, ids = (part.tolist() for part in np.divmod(self.vocabulary.index.keys, np.uint64(1) << ID_BITS))
         if self.width is not None:
             return [f"x{id_}" for id_ in ids]
         return [f"{field}:{id_}" if self.fields.any() else str(id_) for field, id_ in zip(fields, ids, strict=True)]

@@ -76,7 +76,7 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
     def encode_seconds(self, seconds: np.ndarray) -> Rows:
         missing, known, parts = np.isnan(seconds), np.nan_to_num(seconds), self.kind.parts
         features = [
-            np.where(missing, self._starts[i + 1] - 1, self._starts[i] + self._codes(part, known))
+            np.where(missing, self.starts[i + 1] - 1, self.starts[i] + self._codes(part, known))
             for i, part in enumerate(parts)
         ]
         offsets, fields = np.arange(len(seconds) + 1) * len(parts), np.tile(np.arange(len(parts)), len(seconds))
@@ -94,5 +94,5 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.span, self.edges, self.day_first = state["span"], state["edges"], state["day_first"]
-        self._starts = offsets_of(np.array([len(self._labels(part)) + 1 for part in self.kind.parts]))
-        self.size = int(self._starts[-1])
+        self.starts = offsets_of(np.array([len(self._labels(part)) + 1 for part in self.kind.parts]))
+        self.size = int(self.starts[-1])

@@ -92,7 +92,7 @@ def open_table(data: Any) -> Table:
     return SparseMatrix(data) if is_sparse_matrix(data) else open_frame(data)
 
 
-class _View(Table):
+class View(Table):
     def __init__(self, table: Table) -> None:
         self.table = table
         self.label, self.names, self.is_text = table.label, table.names, table.is_text
@@ -102,7 +102,7 @@ class _View(Table):
         return self.table.hint()
 
 
-class Chain(_View):
+class Chain(View):
     """Tables one after another. Each matches its columns by name."""
 
     def __init__(self, tables: list[Table]) -> None:
@@ -119,7 +119,7 @@ class Chain(_View):
             yield from table.batches(names)
 
 
-class Renamed(_View):
+class Renamed(View):
     """A table whose columns take other names, by position."""
 
     def __init__(self, table: Table, names: list[str]) -> None:
@@ -133,7 +133,7 @@ class Renamed(_View):
             yield replace(batch, columns={name: batch.columns[own].alias(name) for name, own in wanted.items()})
 
 
-class WithValues(_View):
+class WithValues(View):
     """A table with one more column, such as a target that was passed beside it."""
 
     def __init__(self, table: Table, name: str, values: Any) -> None:

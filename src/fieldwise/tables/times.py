@@ -12,7 +12,7 @@ LOOKS_LIKE_DATE = (
     r"^(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/.]\d{1,2}[-/.]\d{4}"
     r"|\d{1,2}[ -][A-Za-z]{3,9}[ -]\d{4}|[A-Za-z]{3,9} \d{1,2},? \d{4})([ T]\d{1,2}:\d\d.*)?$"
 )
-_LATEST_SECONDS = 1e11  # the year 5138
+LATEST_SECONDS = 1e11  # the year 5138
 
 
 def _seconds(times: pl.Series) -> np.ndarray:
@@ -48,7 +48,7 @@ def seconds_of(cells: Cells, pattern: str | None = None, day_first: bool | None 
             raise cells.error(0, f"cannot be read with the format {pattern!r}: {error}") from None
     else:
         seconds[pending] = texts.gather(pending).cast(pl.Float64, strict=False).to_numpy()
-        cells.reject(np.abs(seconds) > _LATEST_SECONDS, "is too large for epoch seconds. Divide milliseconds by 1000.")
+        cells.reject(np.abs(seconds) > LATEST_SECONDS, "is too large for epoch seconds. Divide milliseconds by 1000.")
         pending = pending[np.isnan(seconds[pending])]
     if len(pending):
         day_first = day_comes_first(cells) if day_first is None else day_first

@@ -13,6 +13,7 @@ _SOLVERS = {"linear": _FM, "fm": _FM, "ffm": dict.fromkeys((AUTO, *GRADIENT_SOLV
     name: dict.fromkeys((AUTO, "adam"), "deep.DeepSolver") for name in (*NETWORKS, "custom")
 }
 MODELS = tuple(_SOLVERS)
+WIDE_L1 = 1.0  # Wide & Deep's default l1
 
 
 def solver_class(settings: Settings) -> type[Solver]:

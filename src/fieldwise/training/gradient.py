@@ -26,6 +26,7 @@ from fieldwise.training.settings import AUTO, Settings
 from fieldwise.training.solver import Solver, total_loss
 
 INITIAL_LENGTH = 0.1  # of a new vector
+_PATIENT_STEPS = 10_000  # small vectors take some steps to grow, however few rows an epoch has
 _WORK_PER_CALL = 2**27  # floats stepped in one kernel call: some 50 ms, after which Ctrl-C is heard
 _WORK_PER_MEETING = 2**12  # floats that each thread must step in a batch to pay for the barrier
 _DROPOUT_LENGTH = 2**13
@@ -43,6 +44,7 @@ class GradientSolver(Solver):
     def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
         super().__init__(problem, settings)
         self.n_features, self.n_fields = problem.n_features, len(problem.encoder.field_names)
+        self.patience = int(np.clip(_PATIENT_STEPS // problem.train.n_rows, 2, 10))
         self.k = padded(settings.n_factors)
         self.width = max(problem.train.n_entries / problem.train.n_rows, 1)
         require_memory(

@@ -14,6 +14,13 @@ from fieldwise.training.solver import Solver
 _WORTHWHILE = 1e-4  # a smaller relative gain does not renew the patience
 
 
+def has_stalled(losses: list[float], patience: int) -> bool:
+    if len(losses) <= patience:
+        return False
+    before = min(losses[:-patience])
+    return min(losses[-patience:]) > before - _WORTHWHILE * abs(before)
+
+
 @dataclass
 class Run:
     """A solver with its history. `kept` is the best epoch's parameters, once the solver has moved past them."""
@@ -35,11 +42,7 @@ class Run:
     @property
     def has_stalled(self) -> bool:
         patience = self.solver.patience
-        if not self.stops_early or patience is None or len(self.history) <= patience:
-            return False
-        losses = [record["valid_loss"] for record in self.history]
-        before = min(losses[:-patience])
-        return min(losses[-patience:]) > before - _WORTHWHILE * abs(before)
+        return self.stops_early and has_stalled([record["valid_loss"] for record in self.history], patience or 0)
 
     def step(self, progress: Progress = QUIET, first_epoch: int = 1) -> None:
         solver, number = self.solver, first_epoch + len(self.history)

@@ -9,14 +9,13 @@ import numpy as np
 from fieldwise.training import catalog
 from fieldwise.training.dataset import Dataset, Examples
 from fieldwise.training.gradient import Diverged
-from fieldwise.training.loop import Run
+from fieldwise.training.loop import Run, has_stalled
 from fieldwise.training.problem import Problem
 from fieldwise.training.settings import Settings
 
 _ENOUGH_VALID_ROWS = 6000  # over all folds
 _MOST_VALID_ROWS = 20_000
 _FOLDS = 5
-_SUCCESSION = 1e-4  # a smaller relative gain over two epochs ends a trial
 
 
 @dataclass(frozen=True, order=True)
@@ -67,6 +66,7 @@ def trial(folds: list[Problem], settings: Settings, to_beat: float = np.inf) -> 
     """
     runs = [Run(catalog.solver_class(settings)(fold, settings), stops_early=False) for fold in folds]
     losses: list[float] = []
+    patience = runs[0].solver.patience or settings.max_epochs
     while len(losses) < settings.max_epochs:
         try:
             for run in runs:
@@ -74,11 +74,12 @@ def trial(folds: list[Problem], settings: Settings, to_beat: float = np.inf) -> 
         except Diverged:
             return Result(np.inf, 1, len(losses) + 1)
         losses.append(float(np.mean([run.history[-1]["valid_loss"] for run in runs])))
-        if settings.early_stopping and len(losses) > 2:
-            gain, best = min(losses[:-2]) - min(losses[-2:]), min(losses)
-            is_slowing = losses[-3] - losses[-2] > losses[-2] - losses[-1]
-            is_hopeless = is_slowing and best - gain / 2 * min(settings.max_epochs - len(losses), 20) > to_beat
-            if gain < _SUCCESSION * best or (is_hopeless and len(losses) > 4):
+        if settings.early_stopping and has_stalled(losses, patience):
+            break
+        if len(losses) > 2 * patience:
+            earlier, lately = (min(losses[: len(losses) - back]) for back in (2 * patience, patience))
+            gain, epochs_left = lately - min(losses), min(settings.max_epochs - len(losses), 10 * patience)
+            if gain < earlier - lately and min(losses) - gain * epochs_left / patience > to_beat:
                 break
     best_epoch = int(np.argmin(losses)) + 1 if settings.early_stopping else len(losses)
     return Result(losses[best_epoch - 1], best_epoch, len(losses))

@@ -30,7 +30,7 @@ _LEAST_GAIN = 2e-4
 _WORK = 16e9  # about 8 s on one core
 _FULL_EPOCHS = 4  # what a large table's search may cost
 _TRIAL_EPOCHS = 50  # the budget is to pay for at least this many epochs of trials
-_MOST_EPOCHS = 40
+_MOST_EPOCHS = 50
 
 
 def is_open(settings: Settings) -> bool:

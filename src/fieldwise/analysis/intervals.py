@@ -1,0 +1,43 @@
+"""Prediction intervals of a regression that was fitted by Gibbs sampling."""
+
+from __future__ import annotations
+
+from numbers import Real
+from statistics import NormalDist
+
+import numpy as np
+
+from fieldwise.errors import FieldwiseError
+from fieldwise.models.factorization import Factorization
+from fieldwise.models.model import Model
+from fieldwise.models.scorer import mean_of_draws
+from fieldwise.tables.table import Batch
+
+
+class Intervals:
+    """Normal intervals around the prediction. Their variance is the noise's plus that of the kept draws."""
+
+    def __init__(self, model: Model, coverage: float) -> None:
+        if not (isinstance(coverage, Real) and 0 < coverage < 1):
+            raise FieldwiseError(f"An interval's coverage must lie between 0 and 1, such as 0.9; got {coverage!r}.")
+        posterior = model.extras.get("posterior")
+        if posterior is None:
+            raise FieldwiseError(
+                'Intervals need an FM regression fitted with solver="gibbs" (--solver gibbs). Fit one.'
+            )
+        if posterior["updates"] != model.encoder.updates:
+            raise FieldwiseError("This model was updated, so its draws no longer give intervals. Fit it again.")
+        self._model, self._draws = model, Factorization.from_state(posterior["draws"])
+        self._noise_variance = posterior["noise_variance"]
+        self._reach = -NormalDist().inv_cdf((1 - float(coverage)) / 2) * model.link.scale
+
+    def predict(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
+        """Shape (rows, 3): the prediction, the lower end and the upper end."""
+        model = self._model
+        scores = model.scores(batch, n_threads)
+        draws = self._draws.score(model.encoder.encode(batch, n_threads), n_threads)
+        reach = self._reach * np.sqrt(self._noise_variance + mean_of_draws((draws - scores) ** 2))
+        if not (finite := np.isfinite(reach)).all():
+            raise FieldwiseError(f"{batch.place(int(finite.argmin()))} has values too large to score. Scale them down.")
+        predictions = model.link.predict(scores)
+        return np.column_stack([predictions, predictions - reach, predictions + reach])

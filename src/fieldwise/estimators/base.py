@@ -16,7 +16,7 @@ from sklearn.exceptions import NotFittedError
 
 from fieldwise.features.kinds import kinds_from
 from fieldwise.models.model import Model
-from fieldwise.tables.table import Batch
+from fieldwise.serving.scoring import score_if_records
 from fieldwise.training import checkpoints
 from fieldwise.training.console import ConsoleProgress
 from fieldwise.training.progress import QUIET, Progress
@@ -71,12 +71,16 @@ class Estimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
         return self._fitted
 
-    def _for_each_row(self, X: Any, work: Callable[[Batch, int], np.ndarray]) -> np.ndarray:
+    def _for_each_row(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """`finish` turns scores of shape (draws, rows) into a value for each row."""
+        model = self._model
+        if (scores := score_if_records(model, X)) is not None:
+            return finish(scores)
         n_threads = thread_count(self.n_jobs)
-        return np.concatenate([work(batch, n_threads) for batch in self._model.batches(X)] or [np.empty(0)])
+        return np.concatenate([finish(model.scores(batch, n_threads)) for batch in model.batches(X)] or [np.empty(0)])
 
     def _predictions(self, X: Any) -> np.ndarray:
-        return self._for_each_row(X, self._model.predict)
+        return self._for_each_row(X, self._model.link.predict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the encoder and the parameters to one file, which `fieldwise.load` and the commands read."""

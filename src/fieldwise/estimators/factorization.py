@@ -8,9 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fieldwise.analysis.intervals import Intervals
 from fieldwise.estimators.base import Estimator
 from fieldwise.estimators.supervised import Classifier, Regressor
 from fieldwise.models.factorization import Factorization
+from fieldwise.training.settings import thread_count
 
 Auto = Literal["auto"]
 
@@ -128,6 +130,13 @@ class FMClassifier(Classifier, FactorizationMachine):
 class FMRegressor(Regressor, FactorizationMachine):
     __doc__ = f"A factorization machine for numbers.\n{FactorizationMachine.__doc__}"
     _model_name = "fm"
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
+        """Shape (rows, 2): bounds between which a row's target lies with this chance. It needs `solver="gibbs"`."""
+        intervals, n_threads = Intervals(self._model, coverage), thread_count(self.n_jobs)
+        return np.concatenate([np.empty((0, 3)), *(intervals.predict(b, n_threads) for b in self._model.batches(X))])[
+            :, 1:
+        ]
 
 
 class FFMClassifier(Classifier, FactorizationMachine):

@@ -15,6 +15,7 @@ from fieldwise.estimators.base import Estimator
 from fieldwise.estimators.explaining import Explains
 from fieldwise.estimators.exporting import Exports
 from fieldwise.estimators.recommending import Recommends
+from fieldwise.estimators.scoring import Ranks
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target, as_label
 from fieldwise.models.layout import Layout
@@ -44,7 +45,7 @@ def _validation_rows(eval_set: Any, train: Labelled) -> Labelled:
     return train.companion(Layout.of(train.given, train.columns).open(X), flat_targets(y), weights)
 
 
-class Supervised(Explains, Exports, Recommends, Estimator):
+class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, eval_set: Any = None, trials: Any = None
     ) -> Self:
@@ -119,15 +120,14 @@ class Classifier(ClassifierMixin, Supervised):
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`, of shape (rows, 2)."""
         positive = self._predictions(X)
-        return np.column_stack([1 - positive, positive])
+        return np.array([1 - positive, positive]).T.copy()  # for one row, a third of the time of column_stack
 
     def predict(self, X: Any) -> np.ndarray:
         return self.classes_[(self._predictions(X) > 0.5).astype(int)]
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The raw score. Of a model with several draws: the log odds of their mean probability."""
-        model = self._model
-        return self._for_each_row(X, lambda batch, n_threads: model.link.decision(model.scores(batch, n_threads)))
+        return self._for_each_row(X, self._model.link.decision)
 
 
 class Regressor(RegressorMixin, Supervised):

@@ -39,7 +39,7 @@ class Link:
     def raw(self, scores: np.ndarray) -> np.ndarray:
         return self.offset + self.scale * scores
 
-    def predict(self, scores: np.ndarray) -> np.ndarray:
+    def _each(self, scores: Any) -> Any:
         raw = self.raw(scores)
         if self.name == "logistic":
             raw = 1 / (1 + np.exp(-np.maximum(raw, -700)))
@@ -47,7 +47,12 @@ class Link:
             from scipy.special import ndtr
 
             raw = ndtr(raw)
-        return mean_of_draws(raw)
+        return raw
+
+    def predict(self, scores: np.ndarray) -> np.ndarray:
+        if scores.shape == (1, 1):  # Arithmetic on a float is far quicker than on an array of one.
+            return np.array([self._each(scores.item())])
+        return mean_of_draws(self._each(scores))
 
     def decision(self, scores: np.ndarray) -> np.ndarray:
         """The raw score of a single draw; of several, the log odds of their mean probability."""

@@ -1,0 +1,90 @@
+"""The training kernels' steps against finite differences, and their optimum against scikit-learn's."""
+
+import numpy as np
+import polars as pl
+import pytest
+import scipy.sparse
+from sklearn.linear_model import LogisticRegression, Ridge
+from support import brute_force, clicks
+
+import fieldwise as fw
+from fieldwise.features.labelled import Labelled
+from fieldwise.training import catalog, ffm
+from fieldwise.training.dataset import Store
+from fieldwise.training.problem import prepare
+from fieldwise.training.progress import QUIET
+from fieldwise.training.settings import Settings
+
+RATE = 1e-3
+
+
+def wide_table(with_lists):
+    rng = np.random.default_rng(0)
+    columns = {f"c{i}": rng.choice(["a", "b"], 8) for i in range(15)} | {
+        "n": rng.normal(size=8),
+        "m": rng.normal(size=8),
+    }
+    if with_lists:
+        columns = {"tags": ["x|y|z", "y|z"] * 4, **columns, "none": [[], ["p"]] * 4, "more": ["q|r", "r|s|t"] * 4}
+    return pl.DataFrame(columns).with_columns(y=np.arange(8) % 2, weight=np.linspace(0.5, 2, 8))
+
+
+@pytest.mark.parametrize("with_lists", [False, True])
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize(("model", "k"), [("fm", 3), ("fm", 16), ("ffm", 3)])
+def test_a_step_follows_the_gradient_of_the_objective(model, k, task, with_lists, monkeypatch):
+    monkeypatch.setattr(ffm, "_FIELDS_PER_GROUP", 6)
+    settings = Settings(
+        model=model, task=task, n_factors=k, solver="sgd", learning_rate=RATE, l2=0.3, linear_l2=0.7, dropout=0.0
+    )
+    problem = prepare(Labelled.of(wide_table(with_lists), "y", "weight"), None, settings, Store(), QUIET)
+    solver, rng, chunk = (
+        catalog.solver_class(settings)(problem, settings),
+        np.random.default_rng(1),
+        problem.train.whole,
+    )
+    for vectors, _ in solver._vectors():
+        vectors[..., :k] = rng.normal(0, 0.15, vectors[..., :k].shape)
+    solver.scalars[:, 0] = rng.normal(0, 0.2, solver.n_features)
+
+    def parameters():
+        scorer = solver.scorer()
+        factors = scorer.factors[0] if model == "ffm" else scorer.factors[0, :, 0]
+        return [part.astype(float) for part in (scorer.bias, scorer.weights[0], factors)]
+
+    def objective(bias, weights, factors):
+        rows = chunk.rows.slice(i, i + 1)
+        score, y = (
+            brute_force(bias[0], weights, factors, list(zip(rows.fields, rows.features, rows.values, strict=True))),
+            chunk.targets[i],
+        )
+        loss = (score - y) ** 2 / 2 if task == "regression" else np.logaddexp(0, score) - y * score
+        for j in rows.features:  # a row's share of the penalty on each of its features
+            loss += 0.3 / 2 * (factors[j] ** 2).sum() / counts[j] ** 0.5 + 0.7 / 2 * weights[j] ** 2 / counts[j]
+        return chunk.weights[i] * loss
+
+    counts = np.maximum(solver.counts.astype(float), 1)
+    for i in range(4):
+        before = parameters()
+        solver.learn(chunk, np.array([i]), rng, QUIET)
+        for part, (old, new) in enumerate(zip(before, parameters(), strict=True)):
+            direction = rng.normal(size=old.shape) * (np.arange(old.shape[-1]) < k if part == 2 else 1)
+            if part == 2 and model == "ffm":  # A lone entry's vector towards its own field is in no pair, and rests.
+                rows = chunk.rows.slice(i, i + 1)
+                direction[rows.features, rows.fields] *= (np.bincount(rows.fields)[rows.fields] > 1)[:, None]
+            ends = [[p + sign * 1e-5 * direction if q == part else p for q, p in enumerate(before)] for sign in (1, -1)]
+            expected = (objective(*ends[0]) - objective(*ends[1])) / 2e-5
+            assert ((old - new) / RATE * direction).sum() == pytest.approx(expected, rel=0.01, abs=5e-3)
+
+
+@pytest.mark.parametrize("solver", ["adagrad", "ftrl"])
+def test_the_linear_model_converges_to_ridge_and_to_logistic_regression(solver):
+    table = clicks(400)
+    X = scipy.sparse.csr_array(table.select("user", "city").to_dummies().to_numpy().astype(float))
+    settings = {"solver": solver, "learning_rate": 0.1, "l2": 5.0, "max_epochs": 300, "early_stopping": False}
+    ours, theirs = (model.fit(X, table["score"].to_numpy()) for model in (fw.FMRegressor(0, **settings), Ridge(5.0)))
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), atol=0.03)
+    ours, theirs = (
+        m.fit(X, table["clicked"].to_numpy()) for m in (fw.FMClassifier(0, **settings), LogisticRegression(C=1 / 5))
+    )
+    np.testing.assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=0.03)

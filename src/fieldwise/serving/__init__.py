@@ -1,0 +1,1 @@
+"""Scoring a few rows at a time, and the HTTP server."""

@@ -1,0 +1,100 @@
+"""One context against many candidates. The context is encoded once, and for an FM or FFM also scored once:
+
+score(context ∪ candidate) = score(context) + score(candidate) − bias + the pairs between them
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fieldwise.errors import FieldwiseError, listed, quoted
+from fieldwise.features.records import RecordEncoder, batch_of, for_records
+from fieldwise.kernels import records as kernels
+from fieldwise.limits import MAX_FIELDS
+from fieldwise.models.factorization import Factorization
+from fieldwise.models.model import Model
+from fieldwise.models.scorer import Scorer
+from fieldwise.rows import Rows, side_by_side
+from fieldwise.serving.scoring import refuse_overflow, score_records, score_rows
+from fieldwise.tables.sources import open_table
+from fieldwise.tables.table import Table
+
+_CONTEXT, _CANDIDATE = "context", "candidate"
+
+
+def _joint_scores(scorer: Scorer, context: Rows, candidates: Rows) -> np.ndarray:
+    if type(scorer) is not Factorization:
+        shared = Rows.shared(context, np.zeros(len(candidates), np.int32))
+        return refuse_overflow(scorer.score(side_by_side([(shared, 0, 0), (candidates, 0, 0)]).flat()), _CANDIDATE)
+    n_draws, _, n_fields, k = scorer.factors.shape
+    for rows in context, candidates:
+        rows.check(scorer.n_features, n_fields if scorer.field_aware else MAX_FIELDS)
+    scores = score_rows(scorer, candidates, _CANDIDATE)
+    scores += score_rows(scorer, context, _CONTEXT) - scorer.bias[:, None]
+    towards = np.zeros((n_draws, n_fields, n_fields, k), np.float32)
+    kernels.sum_context(context.features, context.fields, context.values, scorer.factors, towards)
+    entries = candidates.offsets, candidates.features, candidates.fields, candidates.values
+    kernels.add_context_pairs(*entries, scorer.factors, towards, scores)
+    return refuse_overflow(scores, _CANDIDATE)
+
+
+def _split(encoder: RecordEncoder, context: dict, columns: Iterable[str]) -> tuple[Rows, RecordEncoder]:
+    """The entries that all candidates share, and an encoder for the rest."""
+    own = frozenset(columns).intersection(encoder.sources)
+    if not own:
+        raise FieldwiseError(f"The candidates have none of the model's columns, which are {listed(encoder.sources)}.")
+    if absent := [name for name in encoder.sources if name not in own and name not in context]:
+        raise FieldwiseError(f"Neither the context nor the candidates have the column {listed(absent)}. Add it.")
+    fixed, varying = encoder.split(own)
+    return fixed.encode([context], _CONTEXT), varying
+
+
+def _rank_records(model: Model, context: dict, candidates: list[dict]) -> np.ndarray:
+    encoder, columns = for_records(model.encoder), set().union(*candidates)
+    if encoder.sparse:
+        if not set(map(str, columns)).isdisjoint(map(str, context)):
+            return score_records(model, [{str(k): v for k, v in (context | own).items()} for own in candidates])
+        return _joint_scores(model.scorer, encoder.encode([context], _CONTEXT), encoder.encode(candidates, _CANDIDATE))
+    shared, varying = _split(encoder, context, columns)
+    given = {name: context[name] for name in varying.sources if name in context}
+    records = [given | candidate for candidate in candidates] if given else candidates
+    try:
+        return _joint_scores(model.scorer, shared, varying.encode(records, _CANDIDATE))
+    except KeyError as error:
+        name = error.args[0]
+        position = [name in record for record in records].index(False)
+        raise FieldwiseError(
+            f"candidate {position} has no column {quoted(name)}. Give it as null if missing."
+        ) from None
+
+
+def _rank_table(model: Model, context: dict, table: Table) -> list[np.ndarray]:
+    encoder = for_records(model.encoder)
+    if encoder.sparse:
+        shared = encoder.encode([context], _CONTEXT)
+        return [_joint_scores(model.scorer, shared, encoder.encode_batch(batch)) for batch in model.batches(table)]
+    own = [name for name in encoder.sources if table.find(name)]
+    shared, varying = _split(encoder, context, own)
+    given, scores = batch_of([context], [name for name in varying.sources if name not in own], _CONTEXT).columns, []
+    for batch in table.batches(own):
+        repeated = {name: cell.new_from_index(0, len(batch)) for name, cell in given.items()}
+        rows = varying.encode_batch(replace(batch, columns=batch.columns | repeated))
+        scores.append(_joint_scores(model.scorer, shared, rows))
+    return scores
+
+
+def rank(model: Model, context: dict, candidates: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The candidates' positions, best first, and their predictions in the order given.
+
+    `candidates` is a list of dicts or a table. A candidate's own value takes the place of the context's.
+    """
+    if not isinstance(context, dict):
+        raise FieldwiseError(f"The context must be a dict from columns to values; got {type(context).__name__}.")
+    if isinstance(candidates, list) and all(isinstance(candidate, dict) for candidate in candidates):
+        parts = [_rank_records(model, context, candidates)] if candidates else []
+    else:
+        parts = _rank_table(model, context, open_table(candidates))
+    predictions = np.concatenate([np.empty(0), *map(model.link.predict, parts)])
+    return np.argsort(-predictions, kind="stable"), predictions

@@ -1,7 +1,32 @@
 """The estimators' `explain`."""
 
+from typing import Any, Literal
+
+import polars as pl
+
 from fieldwise.estimators.base import Estimator
+from fieldwise.training.settings import thread_count
 
 
 class Explains(Estimator):
-    pass
+    def explain(
+        self,
+        X: Any,
+        *,
+        method: Literal["auto", "shapley", "terms", "gradients"] = "auto",
+        top: int | None = None,
+    ) -> pl.DataFrame:
+        """Split each row's raw score into named parts that add up to it, one to a line: row, part, value, contribution.
+
+        The raw score is `decision_function` of a classifier, and `predict` of a regressor.
+
+        Parameters
+        ----------
+        method : "shapley" gives each column's exact Shapley value against a sample of the training rows, and
+            "terms" the model's own terms for columns and pairs of columns. Deep models have "gradients":
+            integrated gradients by column, and a residual. "auto" is the first of these that the model has.
+        top : keep only this many of a row's parts, the largest, and add up the others as "<rest>".
+        """
+        from fieldwise.analysis.explain import Explainer
+
+        return pl.concat(Explainer(self._model, method).frames(X, top, (), thread_count(self.n_jobs)))

@@ -1,3 +1,4 @@
+from .distributed.scoring import predict_files
 from .errors import FieldwiseError, FieldwiseWarning
 from .estimators.comparing import compare
 from .estimators.deep import (
@@ -55,4 +56,5 @@ __all__ = [
     "WideDeepRegressor",
     "compare",
     "load",
+    "predict_files",
 ]

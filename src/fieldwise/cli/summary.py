@@ -23,9 +23,8 @@ def _quality(model: Model) -> list[tuple[str, str]]:
     summary = model.summary
     if "baseline_loss" not in summary:
         return []
-    record, baseline = model.history[summary["best_epoch"] - 1], summary["baseline_loss"]
-    loss = record.get("valid_loss", record["train_loss"])
-    rows = f"{summary['n_valid_rows']:,} validation rows" if "valid_loss" in record else "the training rows"
+    loss, baseline = summary["loss"], summary["baseline_loss"]
+    rows = f"{summary['n_valid_rows']:,} validation rows" if summary["n_valid_rows"] else "the training rows"
     gain = f" ({abs(1 - loss / baseline):.1%} {'better' if loss <= baseline else 'worse'})" if baseline else ""
     name = "rmse" if model.target.task == "regression" else "logloss"
     refit = ", then fitted again on all rows" if summary["refitted"] else ""

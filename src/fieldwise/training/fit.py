@@ -27,7 +27,7 @@ from fieldwise.training.number_choice import choose_number_kinds
 from fieldwise.training.problem import Passes, Problem, Scaling, encode, learn, prepare
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Settings, check_number
-from fieldwise.training.solver import Solver, total_loss
+from fieldwise.training.solver import Solver, constant_loss
 
 CHOICES = ("solver", "n_factors", "learning_rate", "l2", "linear_l2", "dropout")
 _MOST_ROWS_TO_REFIT = 500_000  # beyond these, the rows held out at random are too few to miss
@@ -50,10 +50,16 @@ class Site(Passes):
         return catalog.solver_class(settings)(problem, settings)
 
     def constant_loss(self, problem: Problem) -> float:
-        return _constant_loss(problem)
+        return constant_loss(problem)
 
     def background(self, train: Dataset, settings: Settings) -> Rows:
         return _background(train, settings)
+
+    def checkpoint(self, settings: Settings, data_digest: str) -> Checkpoint:
+        return Checkpoint.of(settings, data_digest)
+
+    def remember(self, model: Model, data: Labelled) -> Model:
+        return interactions.remember(model, data)
 
 
 HERE = Site()
@@ -77,13 +83,18 @@ def fit(
         reading = replace(settings, early_stopping=settings.early_stopping and solver_class.needs_validation)
         crosses = partial(solver_class.default_crosses, settings)
         problem = prepare(data, valid, reading, store, progress, target, positive, crosses, site)
-        return interactions.remember(solve(problem, layout, settings, progress, site), data)
+        return site.remember(solve(problem, layout, settings, progress, site), data)
 
 
 def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress = QUIET, site: Site = HERE) -> Model:
     """Choose what the settings leave open, find the best epoch, and fit on all rows if that pays."""
-    checkpoint = Checkpoint.of(given, problem.train.store.digest.hexdigest())
-    settings = replace(given, **checkpoint.once("choices", lambda: site.choose(problem, given, progress)))
+    checkpoint = site.checkpoint(given, problem.train.store.digest.hexdigest())
+    choices = dict(checkpoint.once("choices", lambda: site.choose(problem, given, progress)))
+    held_out = choices.pop("held_out", None)  # how the choice did, if it needs no more validation
+    if held_out and problem.is_split:
+        problem.train.release()
+        problem = problem.unsplit()
+    settings = replace(given, **choices)
     chosen = {name: value for name in CHOICES if (value := getattr(settings, name)) != AUTO}
     progress.note("Settings: " + ", ".join(f"{name}={value}" for name, value in chosen.items()))
     solver_class = catalog.solver_class(settings)
@@ -98,19 +109,23 @@ def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress 
         history, best = checkpoint.once("first", lambda: ((first := first_run(False)).history, first.best))
         problem.train.release()
         progress.note(f"Fitting on all rows, for {best['epoch']} epoch{'s' * (best['epoch'] > 1)}.")
-        run = Run(site.solver(problem.unsplit(), settings), stops_early=False)
+        run = Run(site.solver(problem.unsplit(), replace(settings, max_epochs=best["epoch"])), stops_early=False)
         run.finish(best["epoch"], progress, checkpoint, "refit")
     else:
         run = first_run(True)
         history, best = run.history, run.best
     summary = {
         "n_rows": problem.totals.n_rows,
-        "n_valid_rows": problem.valid.n_rows if problem.valid else 0,
         "target_mean": problem.totals.mean,
         "best_epoch": best["epoch"],
         "refitted": refits,
-        "baseline_loss": run.solver.shown(site.constant_loss(problem)),
     }
+    if held_out and not problem.valid:
+        summary |= held_out
+    else:
+        summary["n_valid_rows"] = problem.valid.n_rows if problem.valid else 0
+        summary["loss"] = best.get("valid_loss", best["train_loss"])
+        summary["baseline_loss"] = problem.shown(site.constant_loss(problem))
     background = site.background(run.solver.problem.train, settings)
     run.solver.problem.train.release()
     return Model(
@@ -127,15 +142,6 @@ def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress 
         background,
         run.solver.extras(),
     )
-
-
-def _constant_loss(problem: Problem) -> float:
-    """The loss of always predicting the mean: on the validation rows, if there are any."""
-    loss = weight = 0.0
-    for chunk in (problem.valid or problem.train).chunks():
-        loss += total_loss(np.array(problem.mean), chunk.targets, chunk.weights, problem.is_regression)
-        weight += chunk.weights.sum(dtype=float)
-    return loss / (weight or 1)
 
 
 def _background(train: Dataset, settings: Settings) -> Rows:

@@ -203,14 +203,9 @@ class GradientSolver(Solver):
         if not all(np.isfinite(table.min(initial=0)) and np.isfinite(table.max(initial=0)) for table in self._tables()):
             raise self._diverged()
 
-    def blocks(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """What steps change, for workers to merge: the weights, then each run of factors.
-
-        Each is views of its values (features, vectors, k) and its accumulators, and the λ of a step at weight 1.
-        """
-        step, decay = self._step(), self.scalars[:, DECAY]
-        weights = self.scalars[:, None, WEIGHT, None], self.scalars[:, WEIGHT_ACCUMULATOR], step.linear_l2 * decay**2
-        return [weights, *((vectors, accumulators, step.l2 * decay) for vectors, accumulators in self._vectors())]
+    def blocks(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """What steps change, for workers to merge: the weights as one more run, and then `_vectors`."""
+        return [(self.scalars[:, None, WEIGHT, None], self.scalars[:, WEIGHT_ACCUMULATOR]), *self._vectors()]
 
     def _pass(self, chunk: Examples, order: np.ndarray, dropout: np.ndarray, progress: Progress) -> np.ndarray:
         chunk.rows.check(self.n_features, self.n_fields)

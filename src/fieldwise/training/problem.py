@@ -119,6 +119,10 @@ class Problem:
         """Of the targets that solvers see."""
         return float(self.scaling(np.array(self.totals.mean), np.array(1.0))[0])
 
+    def shown(self, loss: float) -> float:
+        """A mean loss as users know it: log loss, or RMSE in the target's units."""
+        return float(loss**0.5 * self.scaling.spread if self.is_regression else loss)
+
     def unsplit(self) -> Problem:
         """The problem with all of the training table to train on, and no validation."""
         train = self.train + self.valid if self.is_split and self.valid else self.train

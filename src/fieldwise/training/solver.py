@@ -29,6 +29,15 @@ def total_loss(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray
     return float(-(weights * (targets * np.log(chances) + (1 - targets) * np.log1p(-chances))).sum())
 
 
+def constant_loss(problem: Problem) -> float:
+    """The loss of always predicting the mean: on the validation rows, if there are any."""
+    loss = weight = 0.0
+    for chunk in (problem.valid or problem.train).chunks():
+        loss += total_loss(np.array(problem.mean), chunk.targets, chunk.weights, problem.is_regression)
+        weight += chunk.weights.sum(dtype=float)
+    return loss / (weight or 1)
+
+
 class Solver(ABC):
     """Holds parameters and improves them one epoch at a time. With a `start`, it goes on from that model."""
 
@@ -100,5 +109,4 @@ class Solver(ABC):
         return loss / (weight or 1)
 
     def shown(self, loss: float) -> float:
-        """A mean loss as users know it: log loss, or RMSE in the target's units."""
-        return loss**0.5 * self.problem.scaling.spread if self.problem.is_regression else loss
+        return self.problem.shown(loss)

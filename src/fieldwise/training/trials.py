@@ -18,11 +18,14 @@ _MOST_VALID_ROWS = 20_000
 _FOLDS = 5
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Result:
-    loss: float
-    best_epoch: int
-    n_epochs: int
+    losses: list[float]
+    best_epoch: int = 1
+
+    @property
+    def loss(self) -> float:
+        return self.losses[self.best_epoch - 1]
 
 
 def _at_most(n_rows: int, data: Dataset, rng: np.random.Generator) -> Examples:
@@ -46,10 +49,10 @@ def folds_of(problem: Problem, settings: Settings, most_rows: int) -> list[Probl
     return [replace(problem, train=Dataset.of(train), valid=Dataset.of(valid)) for train, valid in parts]
 
 
-def compacted(problem: Problem) -> Problem:
+def compacted(problem: Problem, most_rows: int, rng: np.random.Generator) -> Problem:
     """The problem with flat rows, and only the features that they have: a trial then costs what its rows do."""
     assert problem.valid is not None
-    parts = [replace(data.whole, rows=data.whole.rows.flat()) for data in (problem.train, problem.valid)]
+    parts = [replace(p, rows=p.rows.flat()) for p in (_at_most(most_rows, problem.train, rng), problem.valid.whole)]
     numbers = np.zeros(problem.n_features, np.int32)
     for part in parts:
         numbers[part.rows.features] = 1
@@ -72,7 +75,7 @@ def trial(folds: list[Problem], settings: Settings, to_beat: float = np.inf) -> 
             for run in runs:
                 run.step()
         except Diverged:
-            return Result(np.inf, 1, len(losses) + 1)
+            return Result([np.inf] * (len(losses) + 1))
         losses.append(float(np.mean([run.history[-1]["valid_loss"] for run in runs])))
         if settings.early_stopping and has_stalled(losses, patience):
             break
@@ -81,5 +84,4 @@ def trial(folds: list[Problem], settings: Settings, to_beat: float = np.inf) -> 
             gain, epochs_left = lately - min(losses), min(settings.max_epochs - len(losses), 10 * patience)
             if gain < earlier - lately and min(losses) - gain * epochs_left / patience > to_beat:
                 break
-    best_epoch = int(np.argmin(losses)) + 1 if settings.early_stopping else len(losses)
-    return Result(losses[best_epoch - 1], best_epoch, len(losses))
+    return Result(losses, int(np.argmin(losses)) + 1 if settings.early_stopping else len(losses))

@@ -1,7 +1,7 @@
 """Choose the settings that the user left open, from the training rows alone.
 
 One setting at a time walks along its ladder for as long as the validation loss falls. The budget counts work and
-not seconds, so the choices are the same on any number of threads.
+not seconds, so the choices are the same on any number of threads. Where Gibbs sampling is affordable, it then races the winner.
 """
 
 from dataclasses import replace
@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.errors import FieldwiseError
 from fieldwise.kernels.memory import padded
 from fieldwise.training import catalog
 from fieldwise.training.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, GRADIENT_SOLVERS, Settings
+from fieldwise.training.solver import constant_loss
 from fieldwise.training.splits import FEWEST_ROWS
 from fieldwise.training.trials import Result, compacted, folds_of, trial
 
@@ -31,6 +33,8 @@ _WORK = 16e9  # about 8 s on one core
 _FULL_EPOCHS = 4  # what a large table's search may cost
 _TRIAL_EPOCHS = 50  # the budget is to pay for at least this many epochs of trials
 _MOST_EPOCHS = 50
+_MOST_ENTRIES = 20_000_000  # in the rows of a trial
+_FEWEST_SWEEPS, _MOST_SWEEPS = 100, 300
 
 
 def is_open(settings: Settings) -> bool:
@@ -51,14 +55,14 @@ class _Search:
         self._results: dict[tuple[Any, ...], Result] = {}
 
     def result(self, settings: Settings, to_beat: float = np.inf) -> Result:
-        key = (settings.model, *(getattr(settings, name) for name in _LADDERS))
+        key = (settings.model, *(getattr(settings, name) for name in _LADDERS if settings.n_factors or name != "l2"))
         if key not in self._results:
             epoch_work = self.n_rows * _row_work(self.folds[0], settings)
             if self._results and to_beat < np.inf and self.budget < 3 * epoch_work:
-                return Result(np.inf, 1, 0)
+                return Result([np.inf])
             self._results[key] = trial(self.folds, settings, to_beat)
-            self.budget -= self._results[key].n_epochs * epoch_work
-            self.progress.advance(self._results[key].n_epochs * self.n_rows)
+            self.budget -= len(self._results[key].losses) * epoch_work
+            self.progress.advance(len(self._results[key].losses) * self.n_rows)
         return self._results[key]
 
     def walk(self, settings: Settings, name: str) -> Settings:
@@ -76,13 +80,53 @@ class _Search:
                 break
         return settings
 
-    def descend(self, settings: Settings, names: list[str]) -> Settings:
-        while True:
+    def best(self, settings: Settings, names: list[str]) -> Settings:
+        is_linear = settings.n_factors == 0
+        if is_linear:
+            names = [name for name in names if name in ("learning_rate", "linear_l2")]
+        elif "linear_l2" in names:  # The linear model finds this one cheaply.
+            linear = replace(settings, model="fm", n_factors=0, dropout=0.0, learning_rate=2 * settings.learning_rate)
+            settings = replace(settings, linear_l2=self.walk(linear, "linear_l2").linear_l2)
+        before = None
+        while settings is not before:
             before = settings
             for name in names:
                 settings = self.walk(settings, name)
-            if settings is before:
-                return settings
+        return replace(settings, l2=settings.linear_l2) if is_linear and "linear_l2" in names else settings
+
+
+def _gibbs_settings(problem: Problem, given: Settings) -> Settings | None:
+    """Where nothing that was given rules Gibbs sampling out, and enough sweeps of it are affordable."""
+    gradient_only = ("solver", "learning_rate", "l2", "linear_l2", "dropout", "max_epochs")
+    if given.model != "fm" or given.l1 or given.workers or any(getattr(given, name) != AUTO for name in gradient_only):
+        return None
+    train = problem.unsplit().train
+    # The entries of a block count once in a sweep, and so are left out.
+    work = 4.5 * (sum(piece.n_entries + piece.n_rows for piece in train.pieces) + 25 * problem.n_features)
+    n_factors = given.n_factors if given.n_factors != AUTO else 32 if _WORK / work >= 32 * _MOST_SWEEPS / 1.5 else 16
+    n_sweeps = _WORK / work / padded(n_factors)
+    if not n_factors or n_sweeps < _FEWEST_SWEEPS / 3 or train.n_rows >= 1_000_000:
+        return None
+    n_sweeps = int(np.clip(round(n_sweeps, -1), _FEWEST_SWEEPS, _MOST_SWEEPS))
+    return replace(given, solver="gibbs", n_factors=n_factors, dropout=0.0, max_epochs=n_sweeps, early_stopping=False)
+
+
+def _gibbs_if_better(folds: list[Problem], gibbs: Settings, to_beat: float) -> dict[str, Any] | None:
+    """Runs a quarter of the sweeps. The loss falls as 1 / sweeps, which tells where the rest will take it."""
+    try:
+        losses = trial(folds, replace(gibbs, max_epochs=gibbs.max_epochs // 4)).losses
+    except FieldwiseError:  # It cannot take these rows.
+        return None
+    if losses[-2] - 0.75 * (losses[len(losses) // 2 - 1] - losses[-2]) > to_beat:
+        return None
+    held_out = {
+        "loss": losses[-1],
+        "baseline_loss": float(np.mean([fold.shown(constant_loss(fold)) for fold in folds])),
+        "n_valid_rows": sum(fold.valid.n_rows for fold in folds if fold.valid),
+    }
+    return {name: getattr(gibbs, name) for name in ("solver", "n_factors", "dropout", "max_epochs")} | {
+        "held_out": held_out
+    }
 
 
 def choose(problem: Problem, given: Settings, progress: Progress) -> dict[str, Any]:
@@ -94,24 +138,21 @@ def choose(problem: Problem, given: Settings, progress: Progress) -> dict[str, A
         return chosen
 
     progress.stage("Choosing settings")
-    row_work = _row_work(problem, settings)
-    budget = max(_FULL_EPOCHS * n_rows * row_work, min(_WORK, 4e12 / n_rows * row_work))
-    most_rows = int(min(budget / row_work / _TRIAL_EPOCHS, 2e7 * problem.train.n_rows / (problem.train.n_entries + 1)))
-    folds = folds_of(problem, given, max(most_rows, 10 * FEWEST_ROWS))
-    search = _Search([compacted(fold) for fold in folds], budget, progress)
+    gibbs, row_work = _gibbs_settings(problem, given), _row_work(problem, settings)
+    budget = max(_FULL_EPOCHS * n_rows * row_work, min(_WORK / (4 if gibbs else 1), 4e12 / n_rows * row_work))
+    width = problem.train.n_entries / problem.train.n_rows + 1
+    most_rows = int(max(min(budget / row_work / _TRIAL_EPOCHS, _MOST_ENTRIES / width), 10 * FEWEST_ROWS))
+    folds = folds_of(problem, given, n_rows if gibbs else max(most_rows, 30_000))
+    search = _Search([compacted(fold, most_rows, given.random(7)) for fold in folds], budget, progress)
     if given.max_epochs == AUTO:
         settings = replace(settings, max_epochs=_MOST_EPOCHS, early_stopping=True)
     names = [name for name in _LADDERS if name in chosen and (name != "linear_l2" or given.l2 == AUTO)]
-    if settings.n_factors == 0:
-        names = [name for name in names if name in ("learning_rate", "linear_l2")]
-    elif "linear_l2" in names:  # The linear model finds this one cheaply.
-        linear = replace(settings, model="fm", n_factors=0, dropout=0.0, learning_rate=2 * settings.learning_rate)
-        settings = replace(settings, linear_l2=search.walk(linear, "linear_l2").linear_l2)
-    settings = search.descend(settings, names)
+    settings = search.best(settings, names)
+    result = search.result(settings)
+    if gibbs and (choice := _gibbs_if_better(folds, gibbs, result.loss * (1 + _LEAST_GAIN))):
+        return choice
     chosen |= {name: getattr(settings, name) for name in names}
-    if settings.n_factors == 0 and "l2" in chosen:
-        chosen["l2"] = settings.linear_l2
     saw_every_row = most_rows >= n_rows and (problem.is_split or not problem.valid)
     if saw_every_row and given.max_epochs == AUTO and (len(folds) > 1 or not problem.valid):
-        chosen |= {"max_epochs": search.result(settings).best_epoch, "early_stopping": False}
+        chosen |= {"max_epochs": result.best_epoch, "early_stopping": False}
     return chosen

@@ -1,15 +1,59 @@
 """Fit on this machine, or on Ray where the settings ask for workers. Importing this does not import Ray."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features.labelled import Labelled
+from fieldwise.files import check_writable
 from fieldwise.models.model import Model
-from fieldwise.training import fit
+from fieldwise.training import catalog, fit
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import AUTO, FACTORIZATIONS, GRADIENT_SOLVERS, Settings, check_number
+
+MOST_WORKERS = 256  # each round has a message for every pair of them
+
+
+def check_workers(workers: int | None, ray_address: str | None) -> None:
+    if workers is not None:
+        check_number("workers", workers, 1, MOST_WORKERS, whole=True, optional=False)
+    elif ray_address is not None:
+        raise FieldwiseError("ray_address (--ray-address) needs a number of workers. Give --workers too.")
+
+
+def _for_workers(settings: Settings) -> Settings:
+    """The settings with a solver that can run on workers, or an error, before Ray is started."""
+    catalog.checked(settings)
+    if settings.checkpoint is not None:
+        check_writable(Path(settings.checkpoint))
+    if settings.model not in FACTORIZATIONS or settings.solver in GRADIENT_SOLVERS:
+        return settings
+    if settings.solver != AUTO:
+        raise FieldwiseError(
+            f"The {settings.solver} solver needs all rows on one machine. "
+            f"Remove --workers, or choose one of {listed(list(GRADIENT_SOLVERS))}."
+        )
+    return replace(settings, solver="ftrl" if settings.l1 else "adagrad")
 
 
 def fit_anywhere(
     data: Labelled, settings: Settings, valid: Labelled | None, progress: Progress, positive: Any = None
 ) -> Model:
-    return fit.fit(data, settings, valid, progress, positive=positive)
+    check_workers(settings.workers, settings.ray_address)
+    if settings.workers is None:
+        return fit.fit(data, settings, valid, progress, positive=positive)
+    given, settings, n_workers = settings, _for_workers(settings), settings.workers
+
+    from fieldwise.distributed import cluster
+
+    progress.stage("Starting Ray")
+    with cluster.connected(settings.ray_address, n_workers, settings.n_jobs):
+        n_threads = cluster.threads_each(n_workers, settings.n_jobs, progress.note)
+        progress.note(f"Workers: {n_workers}, with {n_threads} thread{'s' * (n_threads > 1)} each.")
+        if settings.model in FACTORIZATIONS:
+            from fieldwise.distributed.actors import fit_on_workers
+        else:
+            from fieldwise.distributed.ray_train import fit_on_workers
+        model = fit_on_workers(data, settings, valid, progress, positive, n_workers, n_threads)
+    return replace(model, settings=model.settings | {"solver": given.solver})

@@ -1,0 +1,118 @@
+"""Starting or joining Ray, finding room on it, and what its errors mean."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from fieldwise.distributed.shard import WorkerLost
+from fieldwise.errors import FieldwiseError, needing, quoted
+from fieldwise.training.settings import thread_count
+
+with needing("ray"):
+    import ray
+    from ray.exceptions import ObjectLostError, RayError, RayTaskError
+
+RESTARTS = 5  # of each worker
+SECONDS_TO_GROW = 600
+
+
+@contextmanager
+def connected(address: str | None, n_workers: int, n_jobs: int | None) -> Iterator[None]:
+    """Join the cluster at `address`, or start one here. A Ray that the caller has started is used, and left running."""
+    if ray.is_initialized():
+        yield
+        return
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address is None:
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        n_cpus = n_workers * n_jobs if n_jobs and n_jobs > 0 else max(thread_count(n_jobs), n_workers)
+        options |= {"num_cpus": n_cpus, "include_dashboard": False}
+    try:
+        ray.init(address or "local", **options)
+    except (ConnectionError, ValueError) as error:
+        if address is None:
+            raise
+        raise FieldwiseError(
+            f"Cannot join Ray at {quoted(address)}: {error} "
+            "Give its head as HOST:PORT, or 'auto' on one of its machines."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _fitting_threads(n_workers: int, n_jobs: int | None) -> int | None:
+    cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    wanted = [n_jobs] if n_jobs and n_jobs > 0 else range(max(cpus), 0, -1)
+    return next((each for each in wanted if sum(n // each for n in cpus) >= n_workers), None)
+
+
+def threads_each(n_workers: int, n_jobs: int | None, note: Callable[[str], None]) -> int:
+    """The CPUs for each worker: `n_jobs`, or else the most with which all of them fit on the cluster's machines."""
+    if n_threads := _fitting_threads(n_workers, n_jobs):
+        return n_threads
+    n_threads = max(n_jobs or 1, 1)
+    shortage = f"{n_workers} workers need {n_threads} CPU{'s' * (n_threads > 1)} each, and the cluster has too few."
+    note(f"{shortage} Waiting up to {SECONDS_TO_GROW} s for it to grow.")
+    demand = ray.util.placement_group([{"CPU": n_threads}] * n_workers)  # which an autoscaler answers
+    try:
+        if not demand.wait(SECONDS_TO_GROW):
+            raise FieldwiseError(f"{shortage} Add machines, or lower --workers or --threads.")
+    finally:
+        ray.util.remove_placement_group(demand)
+    return n_threads
+
+
+def enter(folder: Path) -> None:
+    """Read relative paths as the driver does, on a machine that has its folder."""
+    with suppress(OSError):
+        os.chdir(folder)
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """What to raise on the driver: a worker's own error if that is for the user, and Ray's traceback if it is a bug."""
+    cause = error
+    while isinstance(cause, RayTaskError):
+        cause = cause.cause
+    if isinstance(cause, FileNotFoundError):
+        return FieldwiseError(f"A worker cannot find a file ({cause}). Every machine needs it under that path.")
+    if isinstance(cause, FieldwiseError | WorkerLost | OSError | MemoryError):
+        return cause
+    if isinstance(cause, ObjectLostError):
+        return WorkerLost()
+    if isinstance(cause, RayError):
+        return FieldwiseError(
+            "Ray could not keep a worker running. Check that every machine has this version of fieldwise, and "
+            f"memory for the whole model. Ray says: {cause}"
+        )
+    return error
+
+
+def results(handles: list[Any]) -> list[Any]:
+    try:
+        return ray.get(handles)
+    except RayError as error:
+        raise cause_of(error) from None
+
+
+def _task(folder: Path, work: Callable[..., None], *arguments: Any) -> None:
+    enter(folder)
+    work(*arguments)
+
+
+def run_tasks(work: Callable[..., None], items: list[Any], shared: Any, *arguments: Any, n_cpus: int) -> None:
+    """`work(item, shared, *arguments)` for all items at once. Ray runs one again if its process is lost."""
+    task = ray.remote(num_cpus=n_cpus, max_retries=RESTARTS, scheduling_strategy="SPREAD")(_task)
+    shared = ray.put(shared)
+    handles = [task.remote(Path.cwd(), work, item, shared, *arguments) for item in items]
+    try:
+        results(handles)
+    finally:
+        for handle in handles:
+            ray.cancel(handle)

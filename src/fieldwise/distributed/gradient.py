@@ -1,0 +1,88 @@
+"""The linear model, the FM and the FFM on workers: a solver for the one epoch loop, which drives their rounds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fieldwise.distributed.rounds import round_ends
+from fieldwise.distributed.shard import Shard, gradient_solver, mean_loss
+from fieldwise.distributed.site import ShardedSite
+from fieldwise.models.scorer import Scorer
+from fieldwise.training import catalog
+from fieldwise.training.dataset import Dataset
+from fieldwise.training.problem import Problem
+from fieldwise.training.progress import Progress
+from fieldwise.training.settings import Settings
+from fieldwise.training.solver import Solver
+
+
+class MergingSolver(Solver):
+    """The driver keeps the parameters of the last whole epoch. If a worker is lost, all go back to them."""
+
+    def __init__(self, problem: Problem, settings: Settings, site: ShardedSite) -> None:
+        super().__init__(problem, settings)
+        self._site, self._crew = site, site.crew
+        self._kept = gradient_solver(site.counted(problem), settings)
+        self.link, self.patience = self._kept.link, self._kept.patience
+        site.surviving(self._start)
+
+    @classmethod
+    def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
+        return catalog.solver_class(settings).defaults(problem, settings)
+
+    def _start(self) -> None:
+        crew, train = self._crew, self.problem.train
+        parts = map(self._site.holdings, (train, self.problem.valid or Dataset(train.store, [])))
+        state = self._kept.state() if self._kept.n_steps else None
+        shared = crew.share(self._kept.problem), self.settings, crew.share(state)
+        crew.get([crew.call(i, Shard.start, *own, *shared) for i, own in enumerate(zip(*parts, strict=True))])
+
+    def _epoch(self, number: int, progress: Progress) -> tuple[float, dict[str, Any]]:
+        crew, workers = self._crew, range(self._crew.size)
+        ends = round_ends(self.problem.train, crew.size, number)
+        n_done = np.round(ends * self.problem.train.n_rows).astype(np.int64)
+        pending = crew.each(Shard.start_epoch, number, ends)
+        for n_rows, n_steps in zip(np.diff(n_done).tolist(), (self._kept.n_steps + n_done[1:]).tolist(), strict=True):
+            changes = [crew.scatter(worker, Shard.learn) for worker in workers]
+            merged = [crew.call(owner, Shard.merge, *(sent[owner] for sent in changes)) for owner in workers]
+            adopted = crew.each(Shard.adopt, n_steps, *merged)
+            crew.get(pending)  # The driver stays one round ahead, so that workers never wait for it.
+            pending = adopted
+            progress.advance(n_rows)
+        crew.get(pending)
+        loss = mean_loss(crew.get(crew.each(Shard.end_epoch, number)))
+        return loss, crew.get([crew.call(0, Shard.state)])[0]
+
+    def epoch(self, number: int, progress: Progress) -> float:
+        loss, state = self._site.surviving(lambda: self._epoch(number, progress), self._start)
+        self._kept.restore(state)
+        return loss
+
+    def validate(self, valid: Dataset) -> float:
+        return mean_loss(self._site.surviving(lambda: self._crew.get(self._crew.each(Shard.validate)), self._start))
+
+    def scorer(self) -> Scorer:
+        return self._kept.scorer()
+
+    def finish(self) -> Scorer:
+        return self._kept.finish()
+
+    def optimizer(self) -> dict[str, Any]:
+        return self._kept.optimizer()
+
+    def extras(self) -> dict[str, Any]:
+        return self._kept.extras()
+
+    def state(self) -> dict[str, Any]:
+        return self._kept.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._kept.restore(state)
+        self._site.surviving(self._start)
+
+
+class GradientSite(ShardedSite):
+    def solver(self, problem: Problem, settings: Settings) -> Solver:
+        return MergingSolver(problem, settings, self)

@@ -1,0 +1,35 @@
+"""How an epoch is cut into rounds, after each of which the workers merge what they learnt."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fieldwise.training.dataset import Dataset, Examples
+
+# AdaGrad's steps shrink as 1 / √(rows so far), so rounds can grow with those rows and workers drift no further apart.
+_GROWTH = 0.5  # a round's rows, times the number of workers, as a share of all rows so far
+_FEWEST_ROWS = 64  # for each worker
+_MOST_ENTRIES = 2**23  # likewise
+
+
+def round_ends(train: Dataset, n_workers: int, epoch: int) -> np.ndarray:
+    """The share of the epoch that is done after each round, from a leading 0 to 1."""
+    most = max(_MOST_ENTRIES * train.n_rows // max(train.n_entries, train.n_rows), _FEWEST_ROWS)
+    ends, before = [0], (epoch - 1) * train.n_rows
+    while ends[-1] < train.n_rows:
+        rows_each = int(np.clip(_GROWTH * (before + ends[-1]) / n_workers**2, _FEWEST_ROWS, most))
+        ends.append(ends[-1] + n_workers * rows_each)
+    return np.array(ends) / ends[-1]
+
+
+def rows_by_round(train: Dataset, ends: np.ndarray, rng: np.random.Generator) -> Iterator[list[Examples]]:
+    """Each of a worker's rows once, shuffled. A round's rows come in several runs where it spans chunks."""
+    chunks, order = train.shuffled(rng), np.arange(0)
+    for wanted in np.diff(np.round(ends * train.n_rows).astype(np.int64)):
+        runs = []
+        while wanted:
+            if not len(order):
+                chunk, order = next(chunks)
+            runs.append(chunk.take(order[:wanted]))
+            order, wanted = order[wanted:], wanted - len(runs[-1])
+        yield runs

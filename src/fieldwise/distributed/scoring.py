@@ -1,0 +1,110 @@
+"""Predictions for many files, each written to a file of its own. Importing this does not import Ray."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from fieldwise.analysis.predictions import PredictionTable
+from fieldwise.distributed.dispatch import check_workers
+from fieldwise.errors import FieldwiseError
+from fieldwise.files import check_writable
+from fieldwise.models.model import Model
+from fieldwise.tables.output import write_frames
+from fieldwise.tables.sources import Files, PathLike, open_files
+from fieldwise.tables.table import Table
+from fieldwise.training.settings import thread_count
+
+_WRITTEN_AS_READ = (".parquet", ".csv", ".csv.gz")
+
+Job = tuple[Table, Path]
+
+
+def _outputs(inputs: list[Path], folder: Path) -> list[Path]:
+    """Each input's place below the folder that holds them all, so that equal names in two folders stay apart."""
+    paths = [Path(os.path.abspath(path)) for path in inputs]  # noqa: PTH100 (a link keeps its own name)
+    root = os.path.commonpath([path.parent for path in paths])
+    names = [str(path.relative_to(root)) for path in paths]
+    return [folder / (name if name.lower().endswith(_WRITTEN_AS_READ) else f"{name}.csv") for name in names]
+
+
+def _make_room(outputs: list[Path], inputs: list[Path]) -> None:
+    read, written = {path.resolve() for path in inputs}, set()
+    for output in outputs:
+        if (place := output.resolve()) in read:
+            raise FieldwiseError(f"{output} is also an input, which would be lost. Choose another folder.")
+        if place in written:
+            raise FieldwiseError(f"Two of the inputs would be written to {output}. Give each file once, or rename one.")
+        written.add(place)
+    for output in outputs:
+        try:
+            output.parent.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise FieldwiseError(
+                f"Cannot make the folder {output.parent}: a file is in the way. Name another."
+            ) from None
+        check_writable(output)
+
+
+def _dealt(jobs: list[Job], n_workers: int) -> list[list[Job]]:
+    """The largest file first, each to the worker with the fewest bytes."""
+    sizes = [Path(table.label).stat().st_size + 1 for table, _ in jobs]
+    hands: list[list[Job]] = [[] for _ in range(n_workers)]
+    loads = [0] * n_workers
+    for size, job in sorted(zip(sizes, jobs, strict=True), key=lambda pair: -pair[0]):
+        lightest = loads.index(min(loads))
+        hands[lightest].append(job)
+        loads[lightest] += size
+    return hands
+
+
+def _write(model: Model, jobs: list[Job], columns: PredictionTable, n_threads: int) -> None:
+    for table, output in jobs:
+        write_frames(columns.frames(model, table, n_threads), output)
+
+
+def _write_on_worker(jobs: list[Job], state: dict[str, Any], columns: PredictionTable, n_threads: int) -> None:
+    _write(Model.from_state(deepcopy(state)), jobs, columns, n_threads)  # Ray's arrays are read-only
+
+
+def predict_files(
+    model: PathLike,
+    files: PathLike | Sequence[PathLike] | Files,
+    folder: PathLike,
+    *,
+    keep: Sequence[str] = (),
+    interval: float | None = None,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    n_jobs: int | None = None,
+) -> list[Path]:
+    """Score each of `files` with the model file `model`, into a file of the same name in `folder`.
+
+    Each has what the predict command writes: the columns `keep`, "prediction", and for an `interval` its ends.
+    With `workers`, that many Ray workers share the files, on the cluster at `ray_address` or else a local one.
+    Returns the paths written, in the order of the inputs.
+    """
+    columns = PredictionTable([keep] if isinstance(keep, str) else list(keep), interval)
+    check_workers(workers, ray_address)
+    fitted, tables = Model.load(model), open_files(files if isinstance(files, Files) else Files(files))
+    for table in tables:
+        fitted.layout.open(table).match([*fitted.encoder.sources, *columns.keep])
+    inputs = [Path(table.label) for table in tables]
+    outputs = _outputs(inputs, Path(folder).expanduser())
+    _make_room(outputs, [Path(model).expanduser(), *inputs])
+    jobs = list(zip(tables, outputs, strict=True))
+    if workers is None:
+        _write(fitted, jobs, columns, thread_count(n_jobs))
+        return outputs
+
+    from fieldwise.distributed import cluster
+
+    hands = _dealt(jobs, min(workers, len(jobs)))
+    with cluster.connected(ray_address, len(hands), n_jobs):
+        n_threads = cluster.threads_each(len(hands), n_jobs, logging.getLogger("fieldwise").warning)
+        cluster.run_tasks(_write_on_worker, hands, fitted.state(), columns, n_threads, n_cpus=n_threads)
+    return outputs

@@ -1,0 +1,224 @@
+"""What one worker holds and does. There is no Ray here.
+
+Arrays in the arguments may be read-only and shared with other workers, so whatever is to change is copied first.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fieldwise.distributed.replica import Patch, Replica, replica_of
+from fieldwise.distributed.rounds import rows_by_round
+from fieldwise.features.encoder import Encoder
+from fieldwise.features.labelled import Labelled
+from fieldwise.features.target import LabelSurvey, Target
+from fieldwise.features.vocabulary import Growth
+from fieldwise.models.model import Model
+from fieldwise.rows import Rows
+from fieldwise.tables.table import Batch
+from fieldwise.training import catalog
+from fieldwise.training.dataset import Dataset, Examples, Piece, Store
+from fieldwise.training.fit import HERE
+from fieldwise.training.gradient import GradientSolver
+from fieldwise.training.problem import Problem, Totals
+from fieldwise.training.progress import QUIET
+from fieldwise.training.settings import Settings
+from fieldwise.training.solver import total_loss
+from fieldwise.training.splits import Split
+
+Observers = list[LabelSurvey | Split]
+
+
+class WorkerLost(Exception):
+    """A worker was asked for what it had before it was replaced."""
+
+
+@dataclass(frozen=True)
+class PlacedPiece(Piece):
+    worker: int
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One worker's pieces of a data set, and the scaling to read them with."""
+
+    pieces: list[Piece]
+    rescale: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class Counted(Dataset):
+    """The sizes and counts of all workers' rows. Solvers made from it agree on their start, L2 and groups."""
+
+    def __init__(self, whole: Dataset, counts: np.ndarray) -> None:
+        self.n_rows, self.n_entries, self._counts = whole.n_rows, whole.n_entries, counts
+
+    def counts(self, n_features: int, n_fields: int) -> np.ndarray:
+        return self._counts
+
+    def chunks(self, rng: np.random.Generator | None = None) -> Iterator[Examples]:
+        return iter(())
+
+
+class _Own(Dataset):
+    """A worker's rows, of which there may be none."""
+
+    def chunks(self, rng: np.random.Generator | None = None) -> Iterator[Examples]:
+        return super().chunks(rng) if self.pieces else iter(())
+
+
+def gradient_solver(problem: Problem, settings: Settings) -> GradientSolver:
+    solver = catalog.solver_class(settings)(problem, settings)
+    assert isinstance(solver, GradientSolver)
+    return solver
+
+
+class Shard:
+    def __init__(self, worker: int, n_workers: int, n_threads: int) -> None:
+        self.worker, self.n_workers, self.n_threads = worker, n_workers, n_threads
+        self._store = Store()
+        self._encoded: list[tuple[list[Piece], list[Piece], Totals, bytes]] = []
+        self._replica: Replica | None = None
+
+    def _own(self, settings: Settings) -> Settings:
+        return replace(settings, n_jobs=self.n_threads)
+
+    def plan(self, data: Labelled, settings: Settings) -> tuple[Encoder, list[Warning | str]]:
+        """The encoder for the whole table, from its first rows, and the warnings that the driver should give."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return HERE.plan(data, self._own(settings)), [warning.message for warning in caught]
+
+    def observe(
+        self, data: Labelled, encoder: Encoder, observers: Observers, growth: Growth, of_pairs: bool
+    ) -> tuple[list[Any], int]:
+        """Copies of the coders or pairs, and then of the observers, that have seen these rows; and their number."""
+        encoder, observers, n_rows = deepcopy(encoder), deepcopy(observers), 0
+        also = [name for observer in observers if isinstance(observer, Split) for name in observer.columns]
+
+        def read(names: list[str]) -> Iterator[Batch]:
+            nonlocal n_rows
+            for batch in data.batches([*names, *also]):
+                for observer in observers:
+                    observer.observe(batch)
+                n_rows += len(batch)
+                yield batch
+
+        encoder.observe(read, self.n_threads, growth, of_pairs)
+        return [*(encoder.pairs if of_pairs else encoder.coders), *observers], n_rows
+
+    def encode(
+        self, data: Labelled, table: int, encoder: Encoder, target: Target, split: Split | None, settings: Settings
+    ) -> tuple[list[Piece], list[Piece], Totals, bytes]:
+        """Keep the fit's table of that number, once. A replacement makes the same pieces from the same calls."""
+        if table > len(self._encoded):
+            raise WorkerLost
+        if table == len(self._encoded):
+            *parts, totals = HERE.encode(
+                deepcopy(encoder), data, target, self._store, deepcopy(split), self._own(settings), QUIET
+            )
+            kept, held = ([PlacedPiece(**asdict(piece), worker=self.worker) for piece in part] for part in parts)
+            self._encoded.append((kept, held, totals, self._store.digest.digest()))
+        return self._encoded[table]
+
+    def dataset(self, holding: Holding) -> Dataset:
+        if not {piece for kept, held, _, _ in self._encoded for piece in kept + held}.issuperset(holding.pieces):
+            raise WorkerLost
+        self._store.rescale = holding.rescale
+        return _Own(self._store, holding.pieces)
+
+    def examples(self, holding: Holding) -> list[Examples]:
+        return list(self.dataset(holding).chunks())
+
+    def choose(self, problem: Problem, settings: Settings, *samples: list[Examples]) -> dict[str, Any]:
+        """Settings that suit every worker's sample of its training rows, and then of its validation rows."""
+        store = Store()
+        train, valid = (
+            [piece for sample in part for examples in sample for piece in store.write(deepcopy(examples))]
+            for part in (samples[: self.n_workers], samples[self.n_workers :])
+        )
+        problem = replace(
+            deepcopy(problem), train=Dataset(store, train), valid=Dataset(store, valid) if valid else None
+        )
+        return HERE.choose(problem, self._own(settings), QUIET)
+
+    def counts(self, holding: Holding, n_features: int, n_fields: int) -> np.ndarray:
+        return self.dataset(holding).counts(n_features, n_fields)
+
+    def constant_loss(self, holding: Holding, mean: float, is_regression: bool) -> np.ndarray:
+        return summed_loss(self.dataset(holding), lambda _: np.array(mean), is_regression)
+
+    def background(self, holding: Holding, settings: Settings) -> Rows | None:
+        return HERE.background(self.dataset(holding), settings) if holding.pieces else None
+
+    def remember(self, model: Model, data: Labelled) -> dict[str, Any]:
+        return HERE.remember(deepcopy(model), data).extras
+
+    @property
+    def replica(self) -> Replica:
+        if self._replica is None:
+            raise WorkerLost
+        return self._replica
+
+    def start(
+        self, train: Holding, valid: Holding, problem: Problem, settings: Settings, state: dict[str, Any] | None
+    ) -> None:
+        """Take up the parameters in `state`, or those that every solver starts with."""
+        self._replica = None  # freed before its successor is made
+        self._train, self._valid, self._rounds = self.dataset(train), self.dataset(valid), iter(())
+        solver = gradient_solver(problem, self._own(settings))
+        if state:
+            solver.restore(state)
+        self._replica = replica_of(solver, self.worker, self.n_workers)
+
+    def start_epoch(self, number: int, ends: np.ndarray) -> None:
+        self._rng = self.replica.solver.settings.random(4, number, self.worker)
+        self._rounds = zip(rows_by_round(self._train, ends, self._rng), np.diff(ends), strict=True)
+        self._loss = np.zeros(2)
+
+    def learn(self) -> list[Patch]:
+        """Step on the rows of the next round. Returns the change for each worker to merge."""
+        replica = self.replica
+        runs, share = next(self._rounds)
+        changes, loss = replica.learn(runs, share, self._rng)
+        self._loss += loss, sum(run.weights.sum(dtype=float) for run in runs)
+        return changes
+
+    def merge(self, *changes: Patch) -> Patch:
+        return self.replica.merge(list(changes))
+
+    def adopt(self, n_steps: int, *merged: Patch) -> None:
+        for patch in merged:
+            self.replica.write(patch)
+        self.replica.solver.n_steps = n_steps
+
+    def end_epoch(self, number: int) -> np.ndarray:
+        """The total loss of this worker's rows, and their weight."""
+        self.replica.solver.end_epoch(number)
+        return self._loss
+
+    def validate(self) -> np.ndarray:
+        solver = self.replica.solver
+        return summed_loss(self._valid, solver.predict, solver.problem.is_regression)
+
+    def state(self) -> dict[str, Any]:
+        return self.replica.solver.state()
+
+
+def summed_loss(dataset: Dataset, predict: Callable[[Rows], np.ndarray], is_regression: bool) -> np.ndarray:
+    """The rows' total loss and their total weight, which can be added across workers."""
+    sums = np.zeros(2)
+    for chunk in dataset.chunks():
+        loss = total_loss(predict(chunk.rows), chunk.targets, chunk.weights, is_regression)
+        sums += loss, chunk.weights.sum(dtype=float)
+    return sums
+
+
+def mean_loss(sums: list[np.ndarray]) -> float:
+    loss, weight = sum(sums, np.zeros(2))
+    return float(loss / (weight or 1))

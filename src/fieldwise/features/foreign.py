@@ -57,4 +57,4 @@ class ForeignCoder(SparseCoder):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.n_ids, self.n_fields = state["n_ids"], state["n_fields"]
-        self.size = self.n_ids + 1
+        self.size, self.fields = self.n_ids + 1, np.arange(self.n_fields + 1)

@@ -1,0 +1,218 @@
+"""Each coder of features/ as graph nodes: a function from the coder and the columns to its fields' entries."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.features import categories, numbers
+from fieldwise.features.coder import Coder
+from fieldwise.features.crosses import FieldPair
+from fieldwise.features.encoder import Encoder
+from fieldwise.features.histories import HistoryCoder
+from fieldwise.features.side_tables import SideTableCoder
+from fieldwise.features.timestamps import TimestampCoder
+from fieldwise.interop.onnx_export.cells import Columns, canonical, stripped
+from fieldwise.interop.onnx_export.entries import ByField, Entries
+from fieldwise.interop.onnx_export.graph import Graph, Tensor
+from fieldwise.tables.table import Batch
+from fieldwise.tables.times import LATEST_SECONDS
+
+_DAY = 86_400.0
+
+
+def _features(coder: categories.VocabularyCoder, ids: Tensor) -> Tensor:
+    return ids.look_up(coder.vocabulary.texts.to_list()) + 1
+
+
+def _categorical(coder: categories.CategoricalCoder, columns: Columns) -> list[Entries]:
+    return [Entries.one_hot(_features(coder, columns.ids(coder.source)))]
+
+
+def _normalized(values: Tensor, kept: Tensor, how: str) -> Tensor:
+    counts = kept.to(float).sum(1, keep=True).apply("Max", 1.0)
+    return kept.where(values, 0.0) / counts.apply("Pow", {"mean": 1.0, "sqrt": 0.5, "none": 0.0}[how])
+
+
+def _positions(padded: Tensor, axis: int) -> Tensor:
+    return padded.graph.op("Range", 0, padded.shape()[axis], 1)
+
+
+def _merged(features: Tensor, values: Tensor, n_features: int) -> Entries:
+    """A feature's repeats in a row are added to its first entry, so that they do not pair with each other."""
+    graph, keys = features.graph, (_positions(features, 0).with_axis(1) * n_features + features).flat()
+    _, firsts, groups = graph.ops("Unique", 3, keys)
+    merged = keys.filled(0.0).apply("ScatterElements", firsts[groups], values.flat(), reduction="add")
+    return Entries(features, merged.reshape(features.shape()))
+
+
+def _multi_valued(coder: categories.MultiValuedCoder, columns: Columns) -> list[Entries]:
+    kind, (items, counts) = coder.kind, columns.items(coder.source, coder.kind.separator)
+    kept, values = ~stripped(items).equals(""), items.filled(1.0)
+    if kind.weights:
+        weights, n_weights = columns.items(kind.weights, kind.separator)
+        columns.reject(
+            kind.weights, ~n_weights.equals(counts), f"must hold one weight for each item of {coder.source!r}."
+        )
+        values = _resized(columns.parsed(kind.weights, weights), items.shape(start=1))
+        columns.reject(kind.weights, kept & values.apply("IsNaN"), "lacks a weight.")
+    return [_merged(_features(coder, canonical(items)), _normalized(values, kept, kind.normalize), coder.size)]
+
+
+def _resized(values: Tensor, length: Any) -> Tensor:
+    """Rows cut, or padded with zeros, to `length`, which has shape (1,)."""
+    graph = values.graph
+    padded = values.apply("Pad", graph.concat([graph.constant([0, 0, 0]), graph.constant(length)], axis=0))
+    return padded.apply("Slice", [0], length, [1])
+
+
+def _sequence(coder: categories.SequenceCoder, columns: Columns) -> list[Entries]:
+    items, _ = columns.items(coder.source, coder.kind.separator)
+    present = ~stripped(items).equals("")
+    kept = present & (present.to(np.int64).apply("CumSum", 1, reverse=1) < coder.kind.max_length + 1)
+    return [Entries(_features(coder.owner, canonical(items)), _normalized(items.filled(1.0), kept, "mean"))]
+
+
+def _tamed(values: Tensor, linear_range: float) -> Tensor:
+    """Unchanged up to `linear_range` in size, and logarithmic beyond it."""
+    size = values.apply("Abs")
+    tail = ((size - linear_range).apply("Max", 0.0) + 1.0).apply("Log")
+    return values.apply("Sign") * (size.apply("Min", linear_range) + tail)
+
+
+def _numeric(coder: numbers.NumericCoder, columns: Columns) -> list[Entries]:
+    values = columns.numbers(coder.source)
+    missing = values.apply("IsNaN")
+    if coder.kind.log:
+        values = _tamed(values, 0.0)
+    if coder.kind.scale:
+        values = _tamed((values - float(coder.center)) / float(coder.scale), numbers.LINEAR_RANGE)
+    return [Entries(missing.to(np.int64), missing.where(1.0, values))]
+
+
+def _bins(values: Tensor, edges: np.ndarray) -> Tensor:
+    """As doubles. NaN falls in the first."""
+    return (values >= np.append(edges, np.inf)).to(float).sum(1, keep=True)
+
+
+def _binned(coder: numbers.BinnedCoder, columns: Columns) -> list[Entries]:
+    values = columns.numbers(coder.source)
+    return [Entries.one_hot(values.apply("IsNaN").where(coder.size - 1, _bins(values, coder.edges).to(np.int64)))]
+
+
+def _vector(coder: numbers.VectorCoder, columns: Columns) -> list[Entries]:
+    if isinstance(coder.source, str):
+        items, counts = columns.items(coder.source, coder.kind.separator)
+        columns.reject(coder.source, (counts > 0) & ~counts.equals(coder.size), f"is not {coder.size} numbers.")
+        values = _resized(columns.parsed(coder.source, items), [max(coder.size, 1)])
+    else:
+        values = columns.graph.concat([columns.numbers(name) for name in coder.sources])
+    features = values.filled(np.arange(coder.size) if coder.size else -1)
+    return [Entries.where_found(features, values.apply("IsNaN").where(0.0, values))]
+
+
+def _months(days: Tensor) -> Tensor:
+    """Whole months since 1970. Years are counted from March, so that the leap day ends them."""
+    days = days + 719_468.0  # from 1 March of the year 0
+    era, day = days // 146_097.0, days % 146_097.0  # an era is 400 years
+    year = (day - day // 1460.0 + day // 36_524.0 - day // 146_096.0) // 365.0
+    month = ((day - (year * 365.0 + year // 4.0 - year // 100.0)) * 5.0 + 2.0) // 153.0
+    return (era * 400.0 + year - 1970.0) * 12.0 + month + 2.0
+
+
+def _time_codes(coder: TimestampCoder, part: str, seconds: Tensor) -> Tensor:
+    if part == "elapsed":
+        return _bins(seconds, coder.edges)
+    if part == "hour":
+        return seconds // 3600.0 % 24.0
+    if part == "weekday":
+        return (seconds // _DAY + 3.0) % 7.0
+    if part == "month":
+        return _months(seconds // _DAY) % 12.0
+    days, first = seconds.apply("Clip", *coder.span) // _DAY, seconds.graph.constant(coder.span[0] // _DAY)
+    return _months(days) - _months(first) if part == "month_number" else days - first
+
+
+def _timestamp(coder: TimestampCoder, columns: Columns) -> list[Entries]:
+    seconds = columns.numbers(coder.source)
+    columns.reject(coder.source, seconds.apply("Abs") > LATEST_SECONDS, "is too large for seconds since 1970.")
+    missing = seconds.apply("IsNaN")
+    known, starts = missing.where(0.0, seconds), coder.starts.tolist()
+    return [
+        Entries.one_hot(missing.where(starts[i + 1] - 1, _time_codes(coder, part, known).to(np.int64) + starts[i]))
+        for i, part in enumerate(coder.kind.parts)
+    ]
+
+
+def _by_key(coder: Coder, keys: pl.Series, columns: Columns) -> list[Entries]:
+    """A coder whose entries follow from one id: the graph holds them for every key. Other ids get none."""
+    graph, source = columns.graph, coder.sources[0]
+    pool = coder.encode(Batch({source: keys}, np.arange(len(keys)))).flat()
+    found = columns.ids(source).look_up(keys.to_list())  # −1 gathers the last length, which is 0
+    parts = []
+    for field in range(len(coder.field_names)):
+        rows = pool.where(pool.fields == field)
+        lengths = graph.constant(np.append(np.diff(rows.offsets), 0))[found]
+        steps = graph.op("Range", 0, lengths.apply("ReduceMax", keepdims=0).apply("Max", 1), 1)
+        places = (steps < lengths).where(graph.constant(rows.offsets)[found] + steps, -1)
+        features, values = (graph.constant(np.pad(array, (0, 1)))[places] for array in (rows.features, rows.values))
+        parts.append(Entries(features.to(np.int64), values.to(float)))
+    return parts
+
+
+def _cross(pair: FieldPair, left: Entries, right: Entries) -> Entries:
+    keys = left.features.with_axis(2) * 2**32 + right.features.with_axis(1)
+    values = left.values.with_axis(2) * right.values.with_axis(1)
+    found = keys.apply("Flatten").look_up(pair.vocabulary.index.keys.view(np.int64))
+    return Entries.where_found(found, values.apply("Flatten"))
+
+
+_CODERS: dict[type, Callable[[Any, Columns], list[Entries]]] = {
+    categories.CategoricalCoder: _categorical,
+    categories.MultiValuedCoder: _multi_valued,
+    categories.SequenceCoder: _sequence,
+    numbers.NumericCoder: _numeric,
+    numbers.BinnedCoder: _binned,
+    numbers.VectorCoder: _vector,
+    TimestampCoder: _timestamp,
+    SideTableCoder: lambda coder, columns: _by_key(coder, coder.keys, columns),
+    HistoryCoder: lambda coder, columns: _by_key(coder, coder.users.texts, columns),
+}
+
+
+def _reads_text(coder: Coder) -> bool:
+    if isinstance(coder, numbers.VectorCoder):
+        return isinstance(coder.source, str)
+    return not isinstance(coder, numbers.SampledCoder)
+
+
+def _obstacle(coder: Coder, text_names: set[str]) -> str | None:
+    if isinstance(coder.owner, categories.HashedCoder):
+        return "is hashed, and ONNX cannot hash text: use min_count in place of hash_size"
+    if isinstance(coder, categories.TextCoder):
+        return "is Text, and ONNX cannot find words: split them first, and declare it MultiValued"
+    if isinstance(coder, HistoryCoder) and coder.kind.time:
+        return "is a History in time: pass each row's earlier items as a Sequence"
+    if isinstance(coder, TimestampCoder) and coder.source in text_names:
+        return "is a Timestamp of a column that is also read as text: give it a column of its own"
+    return None if type(coder) in _CODERS else f"is of the kind {coder.kind.tag}"
+
+
+def encode_columns(graph: Graph, encoder: Encoder) -> ByField:
+    text_names = {name for coder in encoder.coders if _reads_text(coder) for name in coder.sources}
+    if refused := [f"{quoted(coder.name)} {why}" for coder in encoder.coders if (why := _obstacle(coder, text_names))]:
+        raise FieldwiseError(f"The model cannot be exported to ONNX. Column {'. Column '.join(refused)}.")
+    columns, starts = Columns(graph, encoder.sources, text_names), encoder.starts()
+    fields: dict[str, Entries] = {}
+
+    def placed(entries: Entries, owner: Coder | FieldPair) -> Entries:
+        # An owner without features has only padding, which must still point at some feature.
+        return Entries(entries.features + (starts[owner.name][0] if owner.size else 0), entries.values)
+
+    for coder in encoder.coders:
+        parts = _CODERS[type(coder)](coder, columns)
+        fields |= {name: placed(part, coder.owner) for name, part in zip(coder.field_names, parts, strict=True)}
+    crosses = [placed(_cross(pair, *(fields[name] for name in pair.kind.fields)), pair) for pair in encoder.pairs]
+    return ByField([*fields.values(), *crosses])

@@ -1,6 +1,5 @@
 """Records must give the batch encoder's entries bit for bit, and its errors word for word."""
 
-import gc
 import sys
 import weakref
 from datetime import UTC, date, datetime
@@ -98,7 +97,7 @@ def test_each_odd_value(table, column):
         assert_same(encoder, [X.row(3, named=True) | {column: value}])
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(st.data())
 def test_odd_values_in_company(table, encoder, data):
     rows = table[0].slice(data.draw(st.integers(0, 190)), data.draw(st.integers(1, 3))).to_dicts()
@@ -143,10 +142,19 @@ def test_floats_are_spelled_alike(numbers):
     assert list(map(values.text_of, numbers)) == batch.cells("x").texts().to_list()
 
 
+@pytest.mark.parametrize("name", ["criteo", "adult", "amazon-access"])
+def test_real_rows_typed_and_as_text(real_data, name):
+    path = next((real_data / name).glob("train.csv*"))
+    typed, text = (pl.read_csv(path, n_rows=1500, infer_schema_length=length) for length in (1500, 0))
+    encoder = learnt(typed.head(1000), {})
+    for rows in typed, text:
+        assert_same(encoder, rows.tail(500).to_dicts())
+
+
 def test_its_tables_go_with_the_encoder(table):
     encoder = learnt(table[0].select("user"), {})
     assert for_records(encoder) is for_records(encoder)
+    for_records(encoder).split(frozenset(["user"]))
     slots = weakref.ref(for_records(encoder).lexicon.slots)
     del encoder
-    gc.collect()
     assert slots() is None

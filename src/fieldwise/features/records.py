@@ -7,7 +7,6 @@ one by one. Whatever is `Unusual` goes to the coder's own `encode`, which alone 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -33,6 +32,7 @@ from fieldwise.tables.table import Batch
 
 Starts = dict[str, tuple[int, int]]
 _IDS, _NUMBERS = (CategoricalCoder, HashedCoder), (NumericCoder, BinnedCoder)
+_SPLITS_KEPT = 32
 
 
 def batch_of(records: list[dict], names: Sequence[str], origin: str) -> Batch:
@@ -108,7 +108,7 @@ class _Singles:
 
 
 class RecordEncoder:
-    """Gives flat rows, sorted by field, of some coders and pairs. It never changes, so threads can share it."""
+    """Gives flat rows, sorted by field, of some coders and pairs. Threads can share it."""
 
     def __init__(
         self,
@@ -129,7 +129,8 @@ class RecordEncoder:
         self._singles = _Singles(list(singles.values()), single_pairs, starts, lexicon)
         self._other_coders = [coder for coder in coders if coder.name not in singles]
         self._other_pairs = [pair for pair in pairs if not singles.keys() >= set(pair.kind.fields)]
-        self.split = lru_cache(maxsize=32)(self._split)
+        # Not an lru_cache, whose cycle would keep a replaced model's vocabularies until a full collection.
+        self._splits: dict[frozenset[str], tuple[RecordEncoder, RecordEncoder]] = {}
 
     def encode(self, records: list[dict], origin: str = "row") -> Rows:
         """There must be a record. One without some column raises KeyError."""
@@ -167,8 +168,15 @@ class RecordEncoder:
             rows = rows.where(~np.isin(rows.fields, self._hidden_fields))
         return rows.sorted_by(rows.fields)
 
-    def _split(self, columns: frozenset[str]) -> tuple[RecordEncoder, RecordEncoder]:
+    def split(self, columns: frozenset[str]) -> tuple[RecordEncoder, RecordEncoder]:
         """Encoders of the fields that do not depend on `columns`, and of those that do."""
+        if (parts := self._splits.get(columns)) is None:
+            if len(self._splits) >= _SPLITS_KEPT:
+                self._splits.clear()
+            parts = self._splits[columns] = self._split(columns)
+        return parts
+
+    def _split(self, columns: frozenset[str]) -> tuple[RecordEncoder, RecordEncoder]:
         fixed = [coder for coder in self.coders if columns.isdisjoint(coder.sources)]
         fixed_fields = {name for coder in fixed for name in coder.field_names}
         fixed_pairs = [pair for pair in self.pairs if fixed_fields.issuperset(pair.kind.fields)]

@@ -66,7 +66,7 @@ class LiveModel:
         except Exception as error:  # Whatever is wrong with the new file, the old model goes on.
             self.n_failures += 1
             self.loaded = replace(self.loaded, is_stale=True)
-            self._note(f"Keeping the old model. {error or type(error).__name__}")
+            self._note(f"Keeping the old model. {str(error) or type(error).__name__}")
             return
         if self._identity() == identity:  # Or else it was written to after its checksum was read.
             self.n_reloads += 1

@@ -81,6 +81,9 @@ class Recommender:
             given = replace(
                 given, columns=given.columns | inputs.context_columns(context, self.query_columns, len(given))
             )
+        return self.described(given)
+
+    def described(self, given: Batch) -> tuple[Batch, np.ndarray]:
         return inputs.described(self.model.encoder, given, self.users, self.interactions.decimal)
 
     def candidates(self, items: Any = None, keep: Sequence[str] = (), n_threads: int = 1) -> Candidates:

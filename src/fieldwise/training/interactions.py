@@ -38,6 +38,13 @@ def sets_of(owners: np.ndarray, members: np.ndarray, n_owners: int) -> Rows:
     return Rows.of(pairs & 0xFFFFFFFF, offsets=row_offsets(pairs >> 32, n_owners))
 
 
+def are_in(sets: Rows, owners: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """Whether each member is in its owner's set. Each set's members must rise."""
+    pairs = np.append(sets.row_of_entries() << 32 | sets.features, np.iinfo(np.int64).max)
+    wanted = owners.astype(np.int64) << 32 | members
+    return pairs[np.searchsorted(pairs, wanted)] == wanted
+
+
 def as_text(column: pl.Series) -> pl.Series:
     """Text that coders read as they would the column."""
     if not column.dtype.is_nested():

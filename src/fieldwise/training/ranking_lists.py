@@ -6,6 +6,7 @@ import numpy as np
 
 from fieldwise.kernels.ranking_lists import keep_best
 from fieldwise.rows import Rows
+from fieldwise.training.interactions import are_in
 
 SCORES_PER_BLOCK = 2**18  # few enough to be read back from the cache
 QUERIES_PER_BLOCK = 256
@@ -44,8 +45,7 @@ def best_products(queries: np.ndarray, items: np.ndarray, barred: Rows, top: int
 
 def list_metrics(lists: np.ndarray, wanted: Rows) -> dict[str, np.ndarray]:
     """Each list's NDCG, recall and reciprocal rank, given the items, at least one, that it should hold."""
-    pairs = np.arange(len(lists))[:, None] << 32 | lists  # −1 stays −1
-    hits = np.isin(pairs, wanted.row_of_entries() << 32 | wanted.features)
+    hits = are_in(wanted, np.arange(len(lists))[:, None], lists)
     ranks, n_wanted = np.arange(1, lists.shape[1] + 1), np.diff(wanted.offsets)
     gains = 1 / np.log2(ranks + 1)
     return {

@@ -66,7 +66,8 @@ def test_the_printed_configuration_repeats_a_default_fit(cli):
     pl.DataFrame({"item": ["i1", "i2"], "brand": ["a", "b"]}).write_csv("side/items.csv")
     Path("side/first.toml").write_text(
         'target = "clicked"\nmodel = "ffm"\n[columns]\ncity = "ignore"\n'
-        'both = {kind = "cross", fields = ["user", "item"]}\nitems = {kind = "sidetable", data = "items.csv", key = "item"}\n'
+        'both = {kind = "cross", fields = ["user", "item"]}\n'
+        'items = {kind = "sidetable", data = "items.csv", key = "item"}\n'
     )
     cli("train", "train.csv", "--config", "side/first.toml", "-o", "first.fw")
     Path("again.toml").write_text(cli("inspect", "first.fw", "--config").out)
@@ -120,7 +121,7 @@ def run_python(code, *arguments):
 
 @pytest.mark.parametrize("arguments", [["--help"], ["predict", "model.fw", "train.csv", "-o", "out.csv"]])
 def test_heavy_libraries_stay_unloaded(trained, arguments):
-    code = "import sys, fieldwise, fieldwise.cli.app as app; print(app.run(), {'sklearn', 'torch', 'ray'} & set(sys.modules))"
+    code = "import sys; from fieldwise.cli.app import run; print(run(), {'sklearn', 'torch', 'ray'} & set(sys.modules))"
     assert run_python(code, *arguments).endswith("0 set()\n")
 
 
@@ -129,10 +130,10 @@ def test_pandas_needs_no_pyarrow():
 import sys
 sys.modules["pyarrow"] = None
 import fieldwise as fw, pandas as pd
-frame = pd.DataFrame({"a": ["x", None] * 2, "b": pd.array([1, None] * 2), "c": pd.Categorical(["p", "q"] * 2), "y": [0, 1] * 2})
+frame = pd.DataFrame({"a": ["x", None], "b": pd.array([1, None]), "c": pd.Categorical(["p", "q"]), "y": [0, 1]})
 print(fw.FMClassifier(4, learning_rate=0.3, l2=0.0).fit(frame, "y").predict(frame))
 """
-    assert run_python(code) == "[0 1 0 1]\n"
+    assert run_python(code) == "[0 1]\n"
 
 
 @pytest.mark.parametrize("name", ["a1a", "heart_scale", "criteo_train.ffm", "criteo_sample.txt"])

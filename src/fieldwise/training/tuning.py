@@ -1,7 +1,8 @@
 """Choose the settings that the user left open, from the training rows alone.
 
 One setting at a time walks along its ladder for as long as the validation loss falls. The budget counts work and
-not seconds, so the choices are the same on any number of threads. Where Gibbs sampling is affordable, it then races the winner.
+not seconds, so the choices are the same on any number of threads. Where Gibbs sampling is affordable, it
+then races the winner.
 """
 
 from dataclasses import replace

@@ -82,9 +82,7 @@ def every_kind(tmp_path_factory):
     return model, exported(model, tmp_path_factory.mktemp("onnx"))
 
 
-@pytest.mark.parametrize(
-    ("kind", "n_factors"), [(fw.FMClassifier, 3), (fw.FMRegressor, 0), (fw.FFMRegressor, 3)]
-)
+@pytest.mark.parametrize(("kind", "n_factors"), [(fw.FMClassifier, 3), (fw.FMRegressor, 0), (fw.FFMRegressor, 3)])
 def test_every_kind_of_column_matches(kind, n_factors, tmp_path):
     fitted(kind, columns=EVERY_KIND, n_factors=n_factors).save(tmp_path / "model.fw")
     model = fw.load(tmp_path / "model.fw")
@@ -248,3 +246,6 @@ def test_a_ranker_exports_its_scores_and_its_rows(tmp_path):
     assert_same_predictions(model, exported(model, tmp_path), rows)
     model.export(tmp_path / "rows.svm", rows)
     assert [line[:2] for line in (tmp_path / "rows.svm").read_text().splitlines()] == ["1 "] * len(rows)
+    labelled = rows.with_columns(clicks()["clicked"])
+    model.fit(labelled, "clicked").export(tmp_path / "rows.svm", labelled)
+    assert [int(line[0]) for line in (tmp_path / "rows.svm").read_text().splitlines()] == labelled["clicked"].to_list()

@@ -21,11 +21,14 @@ _ENTRIES_AT_ONCE = 2**20
 
 def _labelled(model: Model, data: Any, y: Any) -> Iterator[tuple[Batch, np.ndarray]]:
     table, target = model.layout.open(data), model.target
-    if y is None and (target.task == "ranking" or not table.find(target.name)):
-        if target.task != "ranking":
+    is_ranker = target.task == "ranking"
+    # A ranker that was given no target has its item column in that place, and every row is an interaction.
+    column = table.find(target.name)
+    if y is None and (column is None or (is_ranker and column == table.find(model.settings["item"]))):
+        if not is_ranker:
             warn(f"{table.label} has no column {quoted(target.name)}, so every label is written as 0.")
         for batch in table.batches(model.encoder.sources):
-            yield batch, np.full(len(batch), float(target.task == "ranking"))
+            yield batch, np.full(len(batch), float(is_ranker))
         return
     labelled = labelled_for(model, table, y)
     if labelled.trials:

@@ -13,6 +13,8 @@ A feature that a row has more than once also pairs with itself. With X = Σ x an
 the score has the term ½ (X² − S) |v_j|², which a draw takes as linear: the slopes are (X, X q − S v_j).
 
 The row of a block is a stand-in feature: its weight is the score of its entries, and its vector their q.
+
+Loops go tile by tile because LLVM keeps a vector whose length is no power of two in scalars from one pass to the next.
 """
 
 import math
@@ -67,19 +69,30 @@ def _prefetch_row(pointer: Any, lanes: Lanes) -> None:
 
 
 @inline
+def _tile(pointer: Any, offset: int) -> Any:
+    return load(address(pointer, offset), TILE)
+
+
+@inline
 def _gather(columns: Columns, j: int, sweep: Sweep, lanes: Lanes, tile: Any, out: Any, stride: int) -> None:
-    """Write feature j's slopes for lane i to column i of `out`, and its residuals to the column after the last."""
+    """Write feature j's slopes for lane i to column i of `out`, and its residuals to the column after the last.
+
+    `tile` is scratch space for TILE + 1 rows.
+    """
     n_lanes, first, end = width(lanes), columns.offsets[j], columns.offsets[j + 1]
     rows, values, squares = address(columns.rows, 0), address(columns.values, 0), address(columns.squares, 0)
     cache, residuals, last = address(sweep.cache, 0), address(out, n_lanes * stride), len(columns.rows) - 1
-    own = load(address(sweep.table, j), lanes) * load(address(sweep.is_factor, 0), lanes)
+    own = address(tile, TILE * n_lanes)
+    store(own, load(address(sweep.table, j), lanes) * load(address(sweep.is_factor, 0), lanes))
     for start in range(first, end, TILE):
         for e in range(start, start + TILE):
             slot = address(tile, (e - start) * n_lanes)
             if e < end:
                 _prefetch_row(address(cache, rows[min(e + _AHEAD, last)] * n_lanes), lanes)
                 row = address(cache, rows[e] * n_lanes)
-                store(slot, load(row, lanes) * values[e] - own * (squares[e] * row[0]))
+                x, pull = values[e], squares[e] * row[0]
+                for lane in range(0, n_lanes, TILE):
+                    store(address(slot, lane), _tile(row, lane) * x - _tile(own, lane) * pull)
                 residuals[e - first] = row[n_lanes - 1]
             else:
                 store(slot, zeros(lanes))
@@ -94,12 +107,14 @@ def _scatter(columns: Columns, j: int, sweep: Sweep, lanes: Lanes, changes: Any,
     n_lanes, first, end = width(lanes), columns.offsets[j], columns.offsets[j + 1]
     rows, values, squares = address(columns.rows, 0), address(columns.values, 0), address(columns.squares, 0)
     cache, change = address(sweep.cache, 0), load(changes, lanes) * load(address(sweep.is_factor, 0), lanes)
+    store(changes, change)
     curve = np.float32(0.5) * total(change * change)
     for e in range(first, end):
         _prefetch_row(address(cache, rows[min(e + _AHEAD, end - 1)] * n_lanes), lanes)
         row, x = address(cache, rows[e] * n_lanes), values[e]
         root = row[0]
-        store(row, load(row, lanes) + change * (x * root))
+        for lane in range(0, n_lanes, TILE):
+            store(address(row, lane), _tile(row, lane) + _tile(changes, lane) * (x * root))
         row[n_lanes - 1] = residuals[e - first] - (x * x - squares[e]) * curve * root
 
 
@@ -128,19 +143,21 @@ def summarize(
 ) -> None:
     """Each row's score without the bias, and in `out` its s · (1, q), where s is in `roots`."""
     feature, value, parameters = address(features, 0), address(values, 0), address(table, 0)
-    mask, n_lanes, last = load(address(is_factor, 0), lanes), width(lanes), len(features) - 1
+    mask, n_lanes, last = address(is_factor, 0), width(lanes), len(features) - 1
     for r in range(len(scores)):
-        sums, paired, linear = zeros(lanes), zeros(lanes), np.float32(0)
-        for e in range(offsets[r], offsets[r + 1]):
+        first, end, row, root = offsets[r], offsets[r + 1], address(out, r), roots[r]
+        pairs, linear = zeros(TILE), np.float32(0)
+        for e in range(first, end):
             _prefetch_row(address(parameters, feature[min(e + _AHEAD, last)] * n_lanes), lanes)
-            own = address(parameters, feature[e] * n_lanes)
-            vector = load(own, lanes) * value[e]
-            paired = paired + sums * vector
-            sums = sums + vector
-            linear += own[0] * value[e]
-        row = address(out, r)
-        store(row, sums * roots[r])
-        row[0], scores[r] = roots[r], linear + total(paired * mask)
+            linear += parameters[feature[e] * n_lanes] * value[e]
+        for lane in range(0, n_lanes, TILE):
+            sums = paired = zeros(TILE)
+            for e in range(first, end):
+                vector = _tile(parameters, feature[e] * n_lanes + lane) * value[e]
+                sums, paired = sums + vector, paired + sums * vector
+            store(address(row, lane), sums * root)
+            pairs = pairs + paired * _tile(mask, lane)
+        row[0], scores[r] = root, linear + total(pairs)
 
 
 @kernel
@@ -169,9 +186,9 @@ def sweep_features(
     """In each stage, draw the features from `stages[stage, thread]` up to `stages[stage, thread + 1]`.
 
     Threads share no row within a stage, so the result is that of one thread taking the features in order.
-    `small`, of shape (TILE + 1, lanes), and `gathered` are this thread's scratch space.
+    `small`, of shape (TILE + 2, lanes), and `gathered` are this thread's scratch space.
     """
-    tile, changes, out = address(small, 0), address(small, TILE), address(gathered, 0)
+    tile, changes, out = address(small, 0), address(small, TILE + 1), address(gathered, 0)
     for stage in range(len(stages)):
         for j in range(stages[stage, thread], stages[stage, thread + 1]):
             n = columns.offsets[j + 1] - columns.offsets[j]
@@ -184,16 +201,14 @@ def sweep_features(
             for lane in range(sweep.noise.shape[1]):
                 slopes, squares, products = address(out, lane * stride), zeros(TILE), zeros(TILE)
                 for i in range(0, n, TILE):  # this pass also applies the change of the lane before
-                    slope = load(address(slopes, i), TILE)
-                    residual = load(address(residuals, i), TILE) - load(address(before, i), TILE) * change
+                    slope = _tile(slopes, i)
+                    residual = _tile(residuals, i) - _tile(before, i) * change
                     store(address(residuals, i), residual)
                     squares, products = squares + slope * slope, products + slope * residual
                 before, change = slopes, _draw(sweep, j, lane, total(squares), total(products))
                 changes[lane] = change
             for i in range(0, n, TILE):
-                store(
-                    address(residuals, i), load(address(residuals, i), TILE) - load(address(before, i), TILE) * change
-                )
+                store(address(residuals, i), _tile(residuals, i) - _tile(before, i) * change)
             _scatter(columns, j, sweep, lanes, changes, residuals)
         meet(arrivals, thread, stage + 1)
 
@@ -256,11 +271,7 @@ def sweep_block(
         for b in range(first, end):
             ss = st = tt = se = te = zeros(TILE)
             for i in range(places[b], places[b + 1], TILE):
-                s, t, e = (
-                    load(address(out, i), TILE),
-                    load(address(partners, i), TILE),
-                    load(address(residuals, i), TILE),
-                )
+                s, t, e = _tile(out, i), _tile(partners, i), _tile(residuals, i)
                 ss, st, tt, se, te = ss + s * s, st + s * t, tt + t * t, se + s * e, te + t * e
             own = address(statistics, b)
             own[_SS], own[_ST], own[_TT], own[_SE], own[_TE] = total(ss), total(st), total(tt), total(se), total(te)
@@ -274,8 +285,8 @@ def sweep_block(
             own = address(statistics, b)
             address(changes, b)[lane] = own[_SUM_CHANGE]
             for i in range(places[b], places[b + 1], TILE):
-                moved = load(address(partners, i), TILE) * own[_SUM_CHANGE]
-                moved = moved + load(address(out, i), TILE) * own[_SCORE_CHANGE]
-                store(address(residuals, i), load(address(residuals, i), TILE) - moved)
+                moved = _tile(partners, i) * own[_SUM_CHANGE]
+                moved = moved + _tile(out, i) * own[_SCORE_CHANGE]
+                store(address(residuals, i), _tile(residuals, i) - moved)
     for b in range(first, end):
         _scatter(columns, block.first_stand_in + b, sweep, lanes, address(changes, b), address(residuals, places[b]))

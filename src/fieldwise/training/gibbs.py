@@ -239,25 +239,25 @@ class CollapsedGibbsSolver(SweepSolver):
         return replace(mean, bias=mean.bias * slope + offset, weights=mean.weights * slope)
 
     def optimizer(self) -> dict[str, Any]:
-        """What AdaGrad would have after some passes over the same rows, so that its steps are as careful."""
+        """What AdaGrad would have after a pass over the same rows, so that its steps are as careful."""
         chain, rank = self.chain, self.collapse.rank
         squared_slope = chain.noise_variance if self.problem.is_regression else 0.25
-        sums = (1 + _UP["passes"] * squared_slope * chain.energies).astype(np.float32)
+        sums = (1 + squared_slope * chain.energies).astype(np.float32)
         width = self.problem.train.n_entries / self.problem.train.n_rows
-        rate = min(_UP["rate"] / max(width, 1), 0.1)
+        rate = min(0.8 / max(width, 1), 0.1)
         return {
             "counts": chain.counts.astype(np.float32),
             "weight_sums": sums,
             "factor_sums": [sums],
-            "bias_sum": 1 + _UP["passes"] * squared_slope * float(chain.weights.sum(dtype=float)),
+            "bias_sum": 1 + squared_slope * float(chain.weights.sum(dtype=float)),
             "duals": np.zeros((0, 2), np.float32),
             "n_steps": self.problem.train.n_rows,
             "settings": {
                 "solver": "adagrad",
                 "n_factors": rank,
                 "learning_rate": rate,
-                "l2": _UP["l2"],
-                "linear_l2": 1.0,
+                "l2": 0.3,
+                "linear_l2": 3.0,
                 "dropout": 0.0,
             },
         }
@@ -269,9 +269,6 @@ class CollapsedGibbsSolver(SweepSolver):
         super().restore(state)
         self.collapse.restore(state["collapse"])
         self._means, self._n_sweeps = state["means"], state["n_sweeps"]
-
-
-_UP = dict(passes=1, rate=0.8, l2=0.1)
 
 
 class GibbsSolver(CollapsedGibbsSolver):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.special import log_ndtr, ndtr, ndtri
+from scipy.special import ndtr, ndtri
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.kernels.team import run_each
@@ -16,6 +16,13 @@ from fieldwise.training.gibbs_design import TrainingDesign
 _NUMBERS_PER_STREAM = 2**17
 _LARGEST_MARGIN = 30.0  # Φ(−30) is still a float64
 _LINEAR_SHARE, _PAIR_SHARE = 0.5, 0.1  # a first guess of the terms' variances, where the target's is 1
+
+
+def _require_finite(values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise FieldwiseError(
+            "Training overflowed. Scale down any large numbers that are used as they are, or with ALS raise l2."
+        )
 
 
 class Probit:
@@ -58,6 +65,7 @@ class Chain:
         self.roots, self.has_mean = np.sqrt(self.weights), has_mean[:, None]
         self.probit = None if is_regression else Probit(self.targets, self.weights)
         self.counts, self.energies = design.energies(self.weights)
+        _require_finite(self.energies)
         trained = np.flatnonzero(self.counts)  # the rest are not drawn, and tell nothing about their prior
         shape = len(has_mean), design.n_features
         self.members = sparse.csr_array((np.ones(len(trained)), (design.groups[trained], trained)), shape)
@@ -85,13 +93,10 @@ class Chain:
 
     def _score(self) -> None:
         self.scores = self.design.score(self.roots) + np.float32(self.bias)
-        if not np.isfinite(self.scores).all():
-            raise FieldwiseError(
-                "Training overflowed. Scale down any large numbers that are used as they are, or with ALS raise l2."
-            )
+        _require_finite(self.scores)
 
     def draw_priors(self, rng: np.random.Generator) -> None:
-        """Each field's precision and mean, for the weights and for each factor. The hyperprior counts as one feature."""
+        """Each field's precision and mean, for the weights and each factor. The hyperprior counts as one feature."""
         parameters = self.design.parameters.astype(float)
         sums, squares, count = self.members @ parameters, self.members @ parameters**2, self.sizes + 1
         means = self.has_mean * sums / count

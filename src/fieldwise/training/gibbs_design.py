@@ -42,7 +42,8 @@ def _shares(work: np.ndarray, n_parts: int) -> np.ndarray:
 
 def _columns(rows: Rows, n_features: int) -> Columns:
     both = np.empty(len(rows.values), np.complex64)  # so that one pass adds up a row's repeats of x and of x²
-    both.real, both.imag = rows.values, rows.values**2
+    with np.errstate(over="ignore"):  # the chain reports it
+        both.real, both.imag = rows.values, rows.values**2
     matrix = sparse.csr_array((both, rows.features, rows.offsets), (len(rows), n_features)).tocsc()
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
@@ -108,7 +109,7 @@ class TrainingDesign(Design):
         sizes = [lengths[:n_features].max(initial=0)] * self.n_threads
         sizes[0] = max(sizes[0], *(block.places[-1] for block in self.blocks), 0)
         self._gathered = [aligned_zeros(self.lanes.count + 1, size + 2 * TILE) for size in sizes]
-        self._small = [aligned_zeros(TILE + 1, self.lanes.count) for _ in sizes]
+        self._small = [aligned_zeros(TILE + 2, self.lanes.count) for _ in sizes]
 
     def energies(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each feature, the sums of weight and of weight · x² over the rows that have it."""

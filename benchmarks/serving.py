@@ -97,7 +97,7 @@ def over_http(model_path: object, rows: list[dict]) -> Iterator[Row]:
 
 def measure() -> Iterator[Row]:
     train = workload.write(WORK / f"train-{N_TRAINING_ROWS}.csv", N_TRAINING_ROWS, seed=0)
-    rows = pl.read_csv(workload.write(WORK / "one-row.csv", 5000, seed=1)).drop("label").to_dicts()
+    rows = pl.read_csv(workload.write(WORK / "one-row-20000.csv", 20_000, seed=1)).drop("label").to_dicts()
     (WORK / "one-row.json").write_text(json.dumps(rows))
     settings = {"learning_rate": 0.02, "l2": 0.1, "max_epochs": 1, "early_stopping": False}
     fw.FMClassifier(n_factors=16, **settings).fit(train, "label").save(WORK / "one-row.fw")

@@ -83,6 +83,23 @@ def test_threads_share_a_model(fitted):
     assert_array_equal(shared, [predictions(estimator, row) for row in rows])
 
 
+def test_threads_do_not_share_a_workspace(plain):
+    estimator, X = plain
+    with ThreadPoolExecutor(4) as pool:
+        shared = np.vstack(list(pool.map(estimator.predict_proba, X.to_dicts() * 20)))
+    assert_array_equal(shared, np.tile(estimator.predict_proba(X), (20, 1)))
+
+
+def test_one_row_after_an_odd_or_a_bad_one():
+    X, y = task_for(fw.FFMRegressor(), 200)
+    estimator, row = fw.FFMRegressor(**QUICK).fit(X, y), X.row(0, named=True)
+    first = estimator.predict(row)
+    assert_array_equal(estimator.predict(row | {"price": "1e1"}), estimator.predict(X[0].with_columns(price=10)))
+    with pytest.raises(fw.FieldwiseError, match="row 0, column 'price'"):
+        estimator.predict(row | {"price": np.inf})
+    assert_array_equal([first[0], estimator.predict(X.row(1, named=True))[0]], estimator.predict(X.head(2)))
+
+
 def test_columns_match_as_in_a_table(plain):
     estimator, X = plain
     row, expected = X.row(0, named=True), estimator.predict_proba(X[0])
@@ -113,6 +130,8 @@ def test_overflow_and_stray_indices_are_refused():
     estimator = fw.FFMRegressor(**QUICK, columns=dict.fromkeys("ab", fw.Numeric(scale=False))).fit(X, X["a"])
     with pytest.raises(fw.FieldwiseError, match="row 1 has values too large"):
         estimator.predict([{"a": 1, "b": 1}, {"a": 1e38, "b": 1e38}])
+    with pytest.raises(fw.FieldwiseError, match="row 0 has values too large"):
+        estimator.predict({"a": 1e38, "b": 1e38})
     for rows in Rows.of(np.array([4])), Rows.of(np.array([-1])), Rows.of(np.array([0]), fields=np.array([2])):
         with pytest.raises(IndexError):
             score_rows(estimator._model.scorer, rows)

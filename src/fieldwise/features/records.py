@@ -49,7 +49,7 @@ def _cell_reader(coders: Sequence[Coder]) -> Callable[[list[dict]], Sequence]:
     return lambda records: pick(records[0]) if len(records) == 1 else list(chain.from_iterable(map(pick, records)))
 
 
-class _Singles:
+class Singles:
     """The fields that have at most one entry in a row: ids, numbers, and crosses of those."""
 
     def __init__(self, coders: list[Coder], pairs: list[FieldPair], starts: Starts, lexicon: Lexicon) -> None:
@@ -62,7 +62,6 @@ class _Singles:
 
         self.lexicon = lexicon
         self.fields = np.array([starts[name][1] for name in names], np.uint16)
-        self.one_row = np.array([0, len(names)])
         self.ids = [coder for coder in coders if isinstance(coder, _IDS)]
         self.numbers: list[Any] = [coder for coder in coders if isinstance(coder, _NUMBERS)]
         self.id_cells, self.number_cells = _cell_reader(self.ids), _cell_reader(self.numbers)
@@ -80,9 +79,14 @@ class _Singles:
                 edges.append(coder.kind.log)
         self.edges = np.array(edges, np.float64)
 
-    def encode(self, records: list[dict]) -> Rows:
-        n_rows, width = len(records), len(self.fields)
-        features, values = np.empty(n_rows * width, np.int32), np.empty(n_rows * width, np.float32)
+    def blank(self, n_rows: int) -> Rows:
+        """Room for `fill` to write in."""
+        fields = self.fields[None].repeat(n_rows, 0).ravel()
+        features, values = np.empty(len(fields), np.int32), np.empty(len(fields), np.float32)
+        return Rows(np.arange(n_rows + 1) * len(self.fields), features, fields, values)
+
+    def fill(self, records: list[dict], rows: Rows) -> None:
+        n_rows, features, values = len(records), rows.features, rows.values
         if self.ids:
             self.lexicon.fill(self.id_plan, self.id_cells(records), n_rows, features, values)
         if self.numbers:
@@ -92,12 +96,9 @@ class _Singles:
             if n_outside < 0:
                 raise Unusual
             if n_outside:
-                self._scale_tails(numbers.reshape(n_rows, -1), values.reshape(n_rows, width))
+                self._scale_tails(numbers.reshape(n_rows, -1), values.reshape(n_rows, -1))
         if len(self.pair_plan):
             kernels.find_pairs(self.pair_plan, self.lexicon.slots, self.lexicon.known, n_rows, features, values)
-        if n_rows == 1:
-            return Rows(self.one_row, features, self.fields, values)
-        return Rows(np.arange(n_rows + 1) * width, features, np.tile(self.fields, n_rows), values)
 
     def _scale_tails(self, numbers: np.ndarray, values: np.ndarray) -> None:
         places = self.number_plan[:, PLACE]
@@ -126,7 +127,8 @@ class RecordEncoder:
         self._hidden_fields = [self._fields[name] for c in coders if c.name in hidden for name in c.field_names]
         singles = {coder.name: coder for coder in coders if isinstance(coder, _IDS + _NUMBERS)}
         single_pairs = [pair for pair in pairs if singles.keys() >= set(pair.kind.fields)]
-        self._singles = _Singles(list(singles.values()), single_pairs, starts, lexicon)
+        self.singles = Singles(list(singles.values()), single_pairs, starts, lexicon)
+        self.has_only_singles = len(singles) == len(coders) and not pairs
         self._other_coders = [coder for coder in coders if coder.name not in singles]
         self._other_pairs = [pair for pair in pairs if not singles.keys() >= set(pair.kind.fields)]
         # Not an lru_cache, whose cycle would keep a replaced model's vocabularies until a full collection.
@@ -137,10 +139,10 @@ class RecordEncoder:
         if self.sparse:
             return self.encode_batch(sparse_batch(self.sparse, records, origin))
         try:
-            singles = self._singles.encode(records)
+            self.singles.fill(records, singles := self.singles.blank(len(records)))
         except Unusual:
             return self.encode_batch(batch_of(records, self.sources, origin))
-        if not self._other_coders and not self.pairs:
+        if self.has_only_singles:
             return singles
         parts = [self._placed(coder, self._read(coder, records, origin)) for coder in self._other_coders]
         return self._joined([(singles, 0, 0), *parts], self._other_pairs)

@@ -1,14 +1,18 @@
 """Scores of rows given as dicts: those of `Model.scores`, bit for bit, without its cost for each call."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numba
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
-from fieldwise.features.records import for_records
+from fieldwise.features.encoder import Encoder
+from fieldwise.features.records import Singles, for_records
+from fieldwise.features.values import Unusual
 from fieldwise.kernels import records as kernels
 from fieldwise.kernels.simd import Lanes
 from fieldwise.models.factorization import Factorization
@@ -31,24 +35,64 @@ def refuse_overflow(scores: np.ndarray, origin: str) -> np.ndarray:
     return scores
 
 
+def _bound_kernel(scorer: Factorization, rows: Rows) -> tuple[Callable[[], bool], np.ndarray]:
+    """A call that scores `rows` as they then are and says whether it could, and the array that it fills."""
+    n_draws, _, n_fields, k = scorer.factors.shape
+    pairs, scores = np.empty(len(rows)), np.empty((n_draws, len(rows)))
+    parameters = scorer.bias, scorer.weights, scorer.factors, _lanes(k)
+    if not scorer.field_aware:
+        return partial(kernels.score_fm, rows.offsets, rows.features, rows.values, *parameters, pairs, scores), scores
+    entries = rows.offsets, rows.features, rows.fields, rows.values
+    scratch = np.empty((n_fields, n_fields * k), np.float32), np.empty(n_fields, np.int64), pairs
+    return partial(kernels.score_ffm, *entries, *parameters, *scratch, scores), scores
+
+
 def score_rows(scorer: Scorer, rows: Rows, origin: str = "row") -> np.ndarray:
     """Shape (draws, rows), for flat rows that are sorted by field."""
     if type(scorer) is Factorization:  # A subclass has its own rules.
-        n_draws, _, n_fields, k = scorer.factors.shape
-        n_rows = len(rows.offsets) - 1
-        pairs, scores = np.empty(n_rows), np.empty((n_draws, n_rows))
-        parameters = scorer.bias, scorer.weights, scorer.factors, _lanes(k)
-        if scorer.field_aware:
-            scratch = np.empty((n_fields, n_fields * k), np.float32), np.empty(n_fields, np.int64), pairs
-            if kernels.score_ffm(rows.offsets, rows.features, rows.fields, rows.values, *parameters, *scratch, scores):
-                return scores
-        elif kernels.score_fm(rows.offsets, rows.features, rows.values, *parameters, pairs, scores):
+        run, scores = _bound_kernel(scorer, rows)
+        if run():
             return scores
     return refuse_overflow(scorer.score(rows), origin)
 
 
+class _Workspace:
+    """The arrays for one row of ids and numbers, kept since making them costs more than scoring the row."""
+
+    def __init__(self, singles: Singles, scorer: Factorization) -> None:
+        self.scorer, self.fill, self.rows = scorer, singles.fill, singles.blank(1)
+        self.run, self.scores = _bound_kernel(scorer, self.rows)
+
+
+# A thread takes a workspace out of its list while it uses it.
+_IDLE: WeakKeyDictionary[Encoder, list[_Workspace]] = WeakKeyDictionary()
+
+
+def _score_one(model: Model, records: list[dict]) -> np.ndarray | None:
+    """None where the model or the row needs more than a workspace."""
+    try:
+        idle = _IDLE[model.encoder]
+        space = idle.pop()
+    except LookupError:
+        encoder = for_records(model.encoder)
+        if type(model.scorer) is not Factorization or not encoder.has_only_singles:
+            return None
+        idle, space = _IDLE.setdefault(model.encoder, []), _Workspace(encoder.singles, model.scorer)
+    if space.scorer is not model.scorer:  # that of another model with the same encoder
+        return None
+    try:
+        space.fill(records, space.rows)
+        return space.scores.copy() if space.run() else None
+    except Unusual:
+        return None
+    finally:
+        idle.append(space)
+
+
 def score_records(model: Model, records: list[dict]) -> np.ndarray:
     """Shape (draws, rows), before the link. There must be a record, and each must have every column."""
+    if len(records) == 1 and (scores := _score_one(model, records)) is not None:
+        return scores
     return score_rows(model.scorer, for_records(model.encoder).encode(records))
 
 

@@ -2,13 +2,13 @@ import numpy as np
 import polars as pl
 import pytest
 import scipy.sparse
+import torch
 from estimator_suite import every_kind
 from support import raw_scores, task_for
 
 import fieldwise as fw
 from fieldwise.analysis import gradients
 from fieldwise.analysis.explain import Explainer
-from fieldwise.estimators import deep
 from fieldwise.models.factorization import Factorization
 
 SMALL = {"n_factors": 4, "learning_rate": 0.02, "l2": 1e-5, "max_epochs": 4, "early_stopping": False, "batch_size": 64}
@@ -18,7 +18,7 @@ def wide(explanation):
     return explanation.pivot("part", index="row", values="contribution").drop("row").fill_null(0)
 
 
-@pytest.mark.parametrize("kind", [deep.DeepFMClassifier, deep.WideDeepRegressor])
+@pytest.mark.parametrize("kind", [fw.DeepFMClassifier, fw.WideDeepRegressor])
 def test_columns_and_a_small_residual_add_up(kind):
     X, y = task_for(kind(), 256)
     X, columns = every_kind(X)
@@ -27,7 +27,8 @@ def test_columns_and_a_small_residual_add_up(kind):
     assert set(parts.columns) == {"<baseline>", "<residual>", "past", "rated", "items.brand", *X.columns}
     np.testing.assert_allclose(parts.sum_horizontal(), scores, atol=1e-9)
     assert parts["<residual>"].abs().mean() < 0.01 * scores.std()
-    alone = wide(estimator.explain(X[5])).select(parts.columns)
+    with torch.inference_mode():
+        alone = wide(estimator.explain(X[5])).select(parts.columns)
     np.testing.assert_allclose(alone, parts[5], atol=1e-3)
     with pytest.raises(fw.FieldwiseError, match="'gradients' for this model"):
         estimator.explain(X, method="shapley")
@@ -38,7 +39,7 @@ def test_each_columns_share_equals_finite_differences_along_the_path(monkeypatch
     rng = np.random.default_rng(0)
     X = pl.DataFrame(rng.normal(size=(200, 3)), ["a", "b", "c"])
     columns = dict.fromkeys(X.columns, fw.Numeric(scale=False))
-    estimator = deep.DeepFMRegressor(**SMALL | {"max_epochs": 15}, hidden_units=[8], columns=columns)
+    estimator = fw.DeepFMRegressor(**SMALL | {"max_epochs": 15}, hidden_units=[8], columns=columns)
     estimator.fit(X, X["a"] * X["b"] + X["c"].abs())
     row = pl.DataFrame({"a": 1.5, "b": -1.0, "c": 2.0})
     monkeypatch.setattr(gradients, "N_STEPS", 400)
@@ -59,7 +60,7 @@ def test_a_deepfm_without_its_mlp_has_the_shapley_values_of_its_fm(is_sparse):
     other = X[7]
     if is_sparse:
         X, other = scipy.sparse.random_array((128, 9), density=0.4, rng=0).tocsr(), scipy.sparse.csr_array((1, 9))
-    estimator = deep.DeepFMRegressor(**SMALL, hidden_units=[4]).fit(X, y)
+    estimator = fw.DeepFMRegressor(**SMALL, hidden_units=[4]).fit(X, y)
     model, network = estimator._model, estimator._model.scorer
     for parameter in network.network.body.mlp.parameters():
         parameter.zero_()

@@ -66,7 +66,7 @@ def split(data: Labelled, target: Target, settings: Settings) -> tuple[Labelled,
         marks.append(is_held)
     held = np.concatenate(marks)
     if not held.any():
-        need = f"two values of {rule.columns[0]!r}" if rule.columns else f"{FEWEST_ROWS} rows"
+        need = f"two values of {rule.columns[0]!r}" if rule.columns else f"{FEWEST_ROWS} rows, and more to tune"
         raise FieldwiseError(
             f"No rows of {data.table.label} can be held out to compare on. That takes at least {need}."
         )

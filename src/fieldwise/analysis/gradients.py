@@ -43,8 +43,8 @@ class IntegratedGradients:
         means = [np.zeros(span.shape) for span in spans]
         for step in range(N_STEPS):
             share = (step + 0.5) / N_STEPS
-            point = [(start + share * span).requires_grad_() for start, span in zip(self._start, spans, strict=True)]
-            with torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad():  # whatever the caller's mode
+                point = [(z + share * span).requires_grad_() for z, span in zip(self._start, spans, strict=True)]
                 total = self.scorer.network(Fields(*point)).sum()
             for mean, gradient in zip(means, torch.autograd.grad(total, point, allow_unused=True), strict=True):
                 if gradient is not None:

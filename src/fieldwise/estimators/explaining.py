@@ -5,7 +5,10 @@ from typing import Any, Literal
 import polars as pl
 
 from fieldwise.estimators.base import Estimator
+from fieldwise.limits import require_memory
 from fieldwise.training.settings import thread_count
+
+_BYTES_PER_LINE = 150  # with room to work on it
 
 
 class Explains(Estimator):
@@ -29,4 +32,10 @@ class Explains(Estimator):
         """
         from fieldwise.analysis.explain import Explainer
 
-        return pl.concat(Explainer(self._model, method).frames(X, top, (), thread_count(self.n_jobs)))
+        frames, n_lines = [], 0
+        for frame in Explainer(self._model, method).frames(X, top, (), thread_count(self.n_jobs)):
+            frames.append(frame)
+            n_lines += len(frame)
+            remedy = "Give top, or fewer rows, or use the explain command, which writes as it goes."
+            require_memory(n_lines * _BYTES_PER_LINE, f"An explanation of over {n_lines:,} lines", remedy)
+        return pl.concat(frames)

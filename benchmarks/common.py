@@ -3,11 +3,16 @@
 import os
 import re
 import subprocess
+import sys
+import tempfile
 import time
 import venv
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 HERE = Path(__file__).resolve().parent
 WORK = HERE / ".work"
@@ -62,9 +67,36 @@ def peers_python() -> Path:
     return python
 
 
+@dataclass
+class Process:
+    output: str  # without colour codes
+    seconds: float
+    peak_bytes: int
+
+
+def run_process(*command: object, threads: int) -> Process:
+    environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), str(threads))
+    with tempfile.TemporaryFile("w+") as log:
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT, env=environment, cwd=WORK)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+        elapsed = time.perf_counter() - start
+        log.seek(0)
+        output = re.sub(r"\x1b\[[\d;]*m", "", log.read())
+    if process.returncode:
+        raise RuntimeError(f"{command} failed:\n{output}")
+    return Process(output, elapsed, peak)
+
+
+def run_fieldwise(*arguments: object, threads: int) -> Process:
+    return run_process(sys.executable, "-m", "fieldwise", *arguments, threads=threads)
+
+
 def run_peer(script: str, *arguments: object, threads: int = 1) -> str:
-    """What a script in peers/ prints, without colour codes."""
+    """What a script in peers/ prints to stdout."""
     command = [peers_python(), HERE / "peers" / script, *map(str, arguments)]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=environment, cwd=WORK).stdout
-    return re.sub(r"\x1b\[[\d;]*m", "", output)
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=environment, cwd=WORK).stdout

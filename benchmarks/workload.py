@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-# 13 fields of 50 values, and 26 of 3 to 140,000. A million rows hold about 480,000 distinct features.
+# 13 fields of 50 values, and 26 of 3 to 140,000. A million rows hold about 470,000 distinct features.
 SIZES = np.array([50] * 13 + np.geomspace(3, 140_000, 24).round().astype(int).tolist() + [140_000] * 2)
 STARTS = np.cumsum(SIZES) - SIZES
 ZIPF = 1.05

@@ -11,6 +11,7 @@ from .estimators.deep import (
 )
 from .estimators.factorization import FFMClassifier, FFMRegressor, FMClassifier, FMRegressor
 from .estimators.loading import load
+from .estimators.ranking import FMRanker
 from .features.kinds import (
     Binned,
     Categorical,
@@ -39,6 +40,7 @@ __all__ = [
     "FFMClassifier",
     "FFMRegressor",
     "FMClassifier",
+    "FMRanker",
     "FMRegressor",
     "FieldwiseError",
     "FieldwiseWarning",

@@ -23,6 +23,7 @@ def run(
     by: str | None = None,
     user: str | None = None,
     top: int = 10,
+    per_row: bool = False,
     json: bool = False,
     threads: Threads = None,
     reading: Reading = DEFAULT_READING,
@@ -47,6 +48,8 @@ def run(
         Also give the AUC within each value of this column, averaged.
     top
         For a ranking model: the length of the lists to measure; by default 10.
+    per_row
+        For a ranking model: a list in each row's context, in place of one for each user.
     json
         Print JSON.
     """
@@ -54,9 +57,9 @@ def run(
     if fitted.target.task == "ranking":
         from fieldwise.analysis.ranking_metrics import evaluate_ranker
 
-        if target or weight or trials or by or user:
-            raise FieldwiseError("A ranking model is measured on its own user and item columns. Give only --top.")
-        result = evaluate_ranker(fitted, reading.files(files), top, thread_count(threads))
+        if weight or trials or by or user:
+            raise FieldwiseError("--weight, --trials, --by and --user do not apply to a ranking model. Remove them.")
+        result = evaluate_ranker(fitted, reading.files(files), top, thread_count(threads), per_row, target)
     else:
         data = labelled_for(fitted, reading.files(files), target, weight, trials)
         result = evaluate(fitted, data, by, user, thread_count(threads))

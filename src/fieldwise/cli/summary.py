@@ -12,6 +12,8 @@ from fieldwise.training.console import console_on, table_of
 
 def _goal(model: Model) -> str:
     target = model.target
+    if target.task == "ranking":
+        return f"which {quoted(model.settings['item'])} each {quoted(model.settings['user'])} chooses"
     if target.trials:
         return f"the rate of {quoted(target.name)} in {quoted(target.trials)}"
     if target.labels:
@@ -21,15 +23,21 @@ def _goal(model: Model) -> str:
 
 def _quality(model: Model) -> list[tuple[str, str]]:
     summary = model.summary
-    if "baseline_loss" not in summary:
+    if "best_epoch" not in summary:
         return []
+    refit = ", then fitted again on all rows" if summary["refitted"] else ""
+    trained = ("trained on", f"{summary['n_rows']:,} rows; kept epoch {summary['best_epoch']}{refit}")
+    if "ndcg" in summary:
+        beside = f"{summary['n_valid_rows']:,} validation rows, against {summary['popularity_ndcg']:.4f} for popularity"
+        return [trained, (f"ndcg@{summary['top']}", f"{summary['ndcg']:.4f} on {beside}")]
+    if "baseline_loss" not in summary:
+        return [trained]
     loss, baseline = summary["loss"], summary["baseline_loss"]
     rows = f"{summary['n_valid_rows']:,} validation rows" if summary["n_valid_rows"] else "the training rows"
     gain = f" ({abs(1 - loss / baseline):.1%} {'better' if loss <= baseline else 'worse'})" if baseline else ""
     name = "rmse" if model.target.task == "regression" else "logloss"
-    refit = ", then fitted again on all rows" if summary["refitted"] else ""
     return [
-        ("trained on", f"{summary['n_rows']:,} rows; kept epoch {summary['best_epoch']}{refit}"),
+        trained,
         (name, f"{loss:#.5g} on {rows}, against {baseline:#.5g} for a constant{gain}"),
     ]
 

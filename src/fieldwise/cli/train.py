@@ -36,7 +36,9 @@ def _fit(files: Files, valid: Files | None, chosen: dict[str, Any], settings: Se
     if settings.task == "ranking":
         from fieldwise.training.ranking import fit_ranker
 
-        return fit_ranker(files, settings, valid, progress, chosen.get("weight"))
+        if chosen.get("trials") or chosen.get("positive"):
+            raise FieldwiseError("--trials and --positive do not apply to ranking. Remove them.")
+        return fit_ranker(files, settings, valid, progress, chosen.get("weight"), chosen.get("target"))
     data = Labelled.of(files, chosen.get("target"), chosen.get("weight"), chosen.get("trials"))
     held_out = data.companion(Layout.of(data.given, data.columns).open(valid)) if valid else None
     return dispatch.fit_anywhere(data, settings, held_out, progress, positive=chosen.get("positive"))
@@ -91,7 +93,7 @@ def run(
     output
         The model file to write.
     target
-        The column to predict. libsvm and libffm text need none.
+        The column to predict. libsvm and libffm text need none. For ranking: only rows where it is above 0 count.
     model
         linear, fm (the default), ffm, widedeep, deepfm, mlp, nfm, xdeepfm, dcnv2, finalmlp, torch-fm or torch-ffm.
     task

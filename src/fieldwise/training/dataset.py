@@ -133,6 +133,8 @@ class Dataset:
 
     def sample(self, n_rows: int, rng: np.random.Generator) -> Dataset:
         """About `n_rows` of the rows, as whole pieces."""
+        if len(self.pieces) == 1:  # as for rows that are only in memory
+            return self
         n_pieces = int(np.ceil(len(self.pieces) * n_rows / self.n_rows))
         return Dataset(self.store, [self.pieces[i] for i in rng.permutation(len(self.pieces))[:n_pieces]])
 

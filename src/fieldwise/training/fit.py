@@ -81,6 +81,7 @@ def fit(
     with closing(Store()) as store:
         solver_class = catalog.solver_class(settings)
         reading = replace(settings, early_stopping=settings.early_stopping and solver_class.needs_validation)
+        reading = interactions.with_id_columns(reading, data.given)
         crosses = partial(solver_class.default_crosses, settings)
         problem = prepare(data, valid, reading, store, progress, target, positive, crosses, site)
         return site.remember(solve(problem, layout, settings, progress, site), data)
@@ -160,6 +161,10 @@ def update(
     `changes` are settings for this update alone. By default it is one epoch.
     """
     check_number("forget_after", forget_after, 1, whole=True)
+    if model.target.task == "ranking":
+        from fieldwise.training.ranking import update_ranker
+
+        return update_ranker(model, data, forget_after, progress, **changes)
     if not model.optimizer:
         raise FieldwiseError("This model has no optimiser state, so it cannot be updated. Train a new one.")
     changes = {name: value for name, value in changes.items() if value not in (None, AUTO)}

@@ -104,7 +104,7 @@ def _gibbs_settings(problem: Problem, given: Settings) -> Settings | None:
     train = problem.unsplit().train
     # The entries of a block count once in a sweep, and so are left out.
     work = 4.5 * (sum(piece.n_entries + piece.n_rows for piece in train.pieces) + 25 * problem.n_features)
-    n_factors = given.n_factors if given.n_factors != AUTO else 32 if _WORK / work >= 32 * _MOST_SWEEPS / 1.5 else 16
+    n_factors = given.n_factors if given.n_factors != AUTO else 32 if _WORK / work >= 32 * _MOST_SWEEPS / 2 else 16
     n_sweeps = _WORK / work / padded(n_factors)
     if not n_factors or n_sweeps < _FEWEST_SWEEPS / 3 or train.n_rows >= 1_000_000:
         return None

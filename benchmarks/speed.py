@@ -1,0 +1,14 @@
+"""Every speed benchmark, or those named: python benchmarks/speed.py [NAME...]. Run it on an idle machine."""
+
+import sys
+from importlib import import_module
+
+from common import peers_python, show
+
+NAMES = ["epochs", "files", "gibbs", "deep", "serving", "ranking", "scale", "shapes", "distributed"]
+
+if __name__ == "__main__":
+    if not set(sys.argv[1:]) <= set(NAMES):
+        sys.exit(f"The benchmarks are: {', '.join(NAMES)}")
+    peers_python()
+    show(row for name in sys.argv[1:] or NAMES for row in import_module(name).measure())

@@ -18,17 +18,17 @@ from fieldwise.models.network import NetworkScorer
 from fieldwise.training import catalog
 from fieldwise.training.settings import Settings
 
-WIDE_L1 = 1.0
 _MODELS = {name.removeprefix("torch-"): name for name in catalog.NETWORKS}
 
 
 class Deep(Estimator):
     """n_factors : the length of each feature's vector.
     hidden_units : the width of each layer of the MLP; by default (256, 128).
-    learning_rate, l2 : the step size, and the penalty on every weight and vector. docs/deep.md has the objective.
+    learning_rate : Adam's step size, of which the tables' are multiples.
+    l2, linear_l2 : the penalties on every vector and on every weight. docs/deep.md has the objective.
     l1 : sets small weights of the linear term to zero.
     dropout : the share of a row's fields, and of hidden units, that each step leaves out.
-    batch_norm : whether each hidden layer is normalised.
+    batch_norm : whether each hidden layer is normalised; by default only NFM's are.
     pooling : how a sequence becomes one vector. By default by attention, if it has a candidate item.
     batch_size : the rows in each step; by default more for more rows.
     device : where to train: "cpu", "cuda", "cuda:1", or by default a GPU where there is one.
@@ -37,8 +37,7 @@ class Deep(Estimator):
     """
 
     def _keep_parameters(self, given: dict[str, Any]) -> None:
-        for name in self._get_param_names():
-            setattr(self, name, given[name])
+        vars(self).update({name: value for name, value in given.items() if name != "self"})
 
     def _settings(self, **changes: Any) -> Settings:
         settings = super()._settings(**changes)
@@ -66,7 +65,7 @@ class WideDeep(Deep):
         learning_rate: float | Auto = "auto",
         l2: float | Auto = "auto",
         linear_l2: float | Auto = "auto",
-        l1: float = WIDE_L1,
+        l1: float = catalog.WIDE_L1,
         dropout: float | Auto = "auto",
         batch_norm: bool | Auto = "auto",
         pooling: Literal["auto", "attention", "mean"] = "auto",

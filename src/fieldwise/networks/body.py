@@ -1,5 +1,8 @@
 """What the networks have in common."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from fieldwise.networks.embedding import Fields
@@ -12,8 +15,23 @@ class Body(nn.Module):
     has_pairs = False  # whether it reads Fields.within
 
 
+class _PairsBetween(torch.autograd.Function):
+    """½ (s² − Σ e_f²), where s = Σ e_f. Its slope s − e_f takes fewer passes than autograd would make."""
+
+    @staticmethod
+    def forward(context: Any, e: Tensor) -> Tensor:
+        s = e.sum(1)
+        context.save_for_backward(e, s)
+        return (s * s - (e * e).sum(1)) / 2
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, slope: Tensor) -> Tensor:
+        e, s = context.saved_tensors
+        return (s[:, None] - e).mul_(slope[:, None])
+
+
 def pairs(fields: Fields) -> Tensor:
     """Σ_{i<j} x_i v_i ⊙ x_j v_j over all of a row's entries, of shape (rows, k)."""
-    e = fields.vectors
-    between = (e.sum(1).square() - (e * e).sum(1)) / 2
+    between = _PairsBetween.apply(fields.vectors)
     return between if fields.within is None else between + fields.within.sum(1)

@@ -1,5 +1,6 @@
 """A user's own module."""
 
+import torch
 from torch import Tensor, nn
 
 from fieldwise.errors import FieldwiseError
@@ -16,6 +17,8 @@ class Custom(Body):
     def __init__(self, shape: Architecture, module_class: type[nn.Module]) -> None:
         super().__init__()
         self.module = module_class(shape.n_embedded, shape.n_factors)
+        with torch.no_grad():  # lazy layers make their parameters now, and a wrong shape shows before training
+            self.float().eval()(Fields(torch.empty(0), torch.zeros(2, shape.n_embedded, shape.n_factors).float(), None))
 
     def forward(self, fields: Fields) -> Tensor:
         scores, n_rows = self.module(fields.vectors), len(fields.vectors)

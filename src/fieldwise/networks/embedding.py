@@ -47,8 +47,10 @@ class Embedding(nn.Module):
 
     def forward(self, entries: Entries, weights: Tensor, embedded: Entries, vectors: Tensor) -> Fields:
         """`weights` has one for each of `entries`, and `vectors` one for each of `embedded`, their first fields."""
-        values = self._attended(embedded, vectors) if self.attention else embedded.values
-        terms = vectors * values[:, None]
+        if self.attention:
+            terms = vectors * self._attended(embedded, vectors)[:, None]
+        else:
+            terms = vectors if embedded.is_binary else vectors * embedded.values[:, None]
         sums = embedded.sum_by_field(terms)
         within = self._within(embedded, terms) if self.needs_pairs and embedded.cells is not None else None
         return Fields(entries.sum_by_field(weights * entries.values), sums, within)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import ceil, isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,6 @@ with needing("deep"):
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.kinds import Cross
 from fieldwise.limits import require_memory
-from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
 from fieldwise.models.network import NetworkScorer, batches_of
 from fieldwise.models.scorer import Scorer
@@ -28,21 +28,20 @@ from fieldwise.training import deep_devices, deep_plan, deep_starts
 from fieldwise.training.dataset import Dataset
 from fieldwise.training.deep_devices import Batch, Feed
 from fieldwise.training.deep_plan import option
-from fieldwise.training.deep_updates import Layers, LazyVectors, Slopes, Vectors, Weights, array_of
+from fieldwise.training.deep_schedule import CUT, Schedule
+from fieldwise.training.deep_updates import Layers, LazyVectors, Slopes, Vectors, Weights, array_of, summed
 from fieldwise.training.gradient import Diverged
 from fieldwise.training.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver import Solver
 
-_TABLE_RATE = 100  # AdaGrad's and FTRL's rate, as a multiple of Adam's
-_FIRST_SPREAD = 0.03  # of a new vector's components
-_CUT = 0.1
-_WORTHWHILE = 1e-3  # a smaller relative gain in an epoch is a plateau
+_VECTOR_RATE, _WEIGHT_RATE = 200, 100  # AdaGrad's and FTRL's rates, as multiples of Adam's
 _FEWEST_ROWS_TO_NORMALIZE = 8
 _STEPS_TO_SETTLE = 20  # that batch norm's statistics average over
 _LARGEST_SANE_LOSS = 1e4
-_SEED_STREAM, _ORDER_STREAM = 40, 41
+_STEPS_BETWEEN_CHECKS = 64  # a look at the loss makes the CPU wait for a GPU
+_LAYER_STREAM, _TABLE_STREAM, _ORDER_STREAM = 40, 41, 42
 
 
 class Gradients(NamedTuple):
@@ -53,42 +52,48 @@ class Gradients(NamedTuple):
     vectors: Slopes
     n_rows: int
     loss: Tensor
+    weight: Tensor
 
 
 class DeepSolver(Solver):
     """A step is `apply(gradients(batch))`, for each of `batches(epoch)`."""
 
-    patience = 2
-
     def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
         super().__init__(problem, settings)
-        self.device = deep_devices.device_named(option(settings, "device") if start is None else self._device(start))
-        old = start and start.scorer
+        self.is_update = start is not None
+        self.device = deep_devices.device_named(option(settings, "device"), or_any=self.is_update)
+        old = start.scorer if start else None
         if isinstance(old, NetworkScorer):
             self.architecture, self.module_class = old.network.architecture, old.module_class
         else:
             self.architecture = deep_plan.architecture(problem.encoder, settings)
             self.module_class = option(settings, "network") if settings.model == "custom" else None
         self.batch_size = deep_plan.batch_size(problem, settings)
-        self.n_steps, self.n_rows_before, self.is_update = 0, 0, start is not None
+        self.schedule = Schedule(ceil(problem.totals.n_rows / self.batch_size), settings.max_epochs)
+        self.n_rows = problem.train.n_rows + (start.summary["n_rows"] if start else 0)  # that share the L2 penalty
+        self.n_steps = 0
         self.valid_losses: list[float] = []
-        self.rate_share = self.layers_share = 1.0
+        self.rate_share = self.layers_share = 1.0  # of the rate: for everything, and for the layers besides
 
-        n_features = problem.encoder.n_features
         crosses = problem.encoder.pairs if self.architecture.n_embedded < self.architecture.n_fields else []
-        n_vectors = n_features - sum(pair.size for pair in crosses)
-        self._require_memory(n_features, n_vectors)
-        with seeded(int(settings.random(_SEED_STREAM).integers(2**63))):
-            self.network = Network(self.architecture, settings.dropout, self.module_class).to(self.device)
+        n_vectors = problem.encoder.n_features - sum(pair.size for pair in crosses)
+        self._require_memory(problem.encoder.n_features, n_vectors)
+        with seeded(int(settings.random(_LAYER_STREAM).integers(2**63))):
+            self.network = Network(self.architecture, settings.dropout, self.module_class)
+        self.network.to(self.device, torch.float32)
         self.layers = Layers(self.network.parameters())
         self._norms = [module for module in self.network.modules() if isinstance(module, nn.BatchNorm1d)]
-        self._make_tables(n_features, n_vectors, start)
+        if isinstance(old, NetworkScorer):
+            self.network.load(old.parameters)
+        if start is not None:
+            self.layers.restore(start.optimizer["layers"])
+            self.n_steps, self.layers_share = start.optimizer["n_steps"], start.optimizer["layers_share"]
+        self._place(self._first_tables(n_vectors, start))
         self.feed = Feed(problem.train, self.architecture.n_fields, self.device)
 
-    def _device(self, start: Model) -> str | None:
-        """A model that was trained on a GPU can be updated without one."""
-        name = option(self.settings, "device")
-        return name if torch.cuda.is_available() else "cpu"
+    @property
+    def patience(self) -> int:  # type: ignore[override]
+        return self.schedule.patience(self.valid_losses)
 
     def _require_memory(self, n_features: int, n_vectors: int) -> None:
         n_floats = 8 * n_features + 3 * n_vectors * self.architecture.vector_length
@@ -102,58 +107,29 @@ class DeepSolver(Solver):
             "Use fewer factors, fewer hidden units, smaller batches, or a higher min_count on its largest columns.",
         )
 
-    def _make_tables(self, n_features: int, n_vectors: int, start: Model | None) -> None:
+    def _first_tables(self, n_vectors: int, start: Model | None) -> deep_starts.Tables:
         problem, settings = self.problem, self.settings
-        counts = problem.train.counts(n_features, self.architecture.n_fields)[:n_vectors]
-        weights, duals = np.zeros((2, n_features), np.float32)
-        vectors = np.zeros((n_vectors, self.architecture.vector_length), np.float32)
-        weight_squares, vector_squares = np.ones(n_features, np.float32), np.ones(n_vectors, np.float32)
-        mean = np.clip(problem.mean, 1e-6, 1 - 1e-6)
-        bias = 0.0 if problem.is_regression else float(np.log(mean / (1 - mean)))
+        counts = problem.train.counts(problem.encoder.n_features, self.architecture.n_fields)
+        tables = deep_starts.Tables.blank(problem, n_vectors, self.architecture.vector_length)
         if start is not None:
             assert problem.moved is not None
-            old, state = start.scorer, start.optimizer
-            if isinstance(old, Factorization):
-                bias, old_weights, old_vectors = deep_starts.tables_of(old)
-            else:
-                assert isinstance(old, NetworkScorer)
-                bias, old_weights, old_vectors = float(old.parameters["bias"][0]), old.weights, old.vectors
-                self.network.load(old.parameters)
-            for table, saved in (
-                (weights, old_weights),
-                (duals, state["duals"]),
-                (weight_squares, state["weight_squares"]),
-                (vectors, old_vectors),
-                (vector_squares, state["vector_squares"]),
-            ):
-                moved = problem.moved[: len(saved)]
-                table[moved[moved >= 0]] = saved[moved >= 0]
-            self.layers.restore(state["layers"])
-            self.n_steps, self.n_rows_before = state["n_steps"], start.summary["n_rows"]
-            self.layers_share = state["layers_share"]
+            tables.adopt(start, problem.moved)
         elif (init := option(settings, "init")) is not None:
-            at, bias, known_weights, known_vectors = deep_starts.matched(
-                init, problem, settings, problem.link(self.link, settings)
-            )
-            weights[at], vectors[at] = known_weights, known_vectors
-        # A feature that training never meets keeps a zero vector.
-        fresh = np.flatnonzero((counts > 0) & (vector_squares == 1) & ~vectors.any(1))
-        draws = settings.random(_SEED_STREAM, self.n_steps).standard_normal((len(fresh), vectors.shape[1]), np.float32)
-        vectors[fresh] = settings.options.get("_spread", _FIRST_SPREAD) * draws
-        nn.init.constant_(self.network.bias, bias)
+            tables.copy_fm(init, problem, settings, counts)
+        tables.draw_new(counts, settings.random(_TABLE_STREAM, self.n_steps))
+        return tables
 
+    def _place(self, tables: deep_starts.Tables) -> None:
         def placed(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(self.device)
 
-        is_small = n_vectors <= self.batch_size * problem.train.n_entries / problem.train.n_rows
-        self.vectors = (Vectors if is_small else LazyVectors)(placed(vectors), placed(vector_squares))
-        self.weights = Weights(
-            placed(duals),
-            placed(weight_squares),
-            self.settings.options.get("_wr", _TABLE_RATE) * settings.learning_rate,
-            settings.l1,
-        )
-        self.weights.assign(placed(weights))
+        train, settings = self.problem.train, self.settings
+        nn.init.constant_(self.network.bias, tables.bias)
+        is_small = len(tables.vectors) * train.n_rows <= self.batch_size * train.n_entries
+        self.vectors = (Vectors if is_small else LazyVectors)(placed(tables.vectors), placed(tables.vector_squares))
+        rate = _WEIGHT_RATE * settings.learning_rate
+        self.weights = Weights(placed(tables.duals), placed(tables.weight_squares), rate, settings.l1)
+        self.weights.assign(placed(tables.weights))
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -167,43 +143,32 @@ class DeepSolver(Solver):
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
         return deep_plan.defaults(problem, settings)
 
-    def _rate_share(self, epoch: int) -> float:
-        """A tenth for each earlier epoch that was a plateau. Without validation, a tenth in the last fifth."""
-        if self.is_update:
-            return 1.0
-        if self.problem.valid is None:
-            return _CUT if epoch > 0.8 * self.settings.max_epochs + 0.5 else 1.0
-        losses = np.array(self.valid_losses[: epoch - 1])
-        n_plateaus = np.count_nonzero(losses[1:] > np.minimum.accumulate(losses)[:-1] * (1 - _WORTHWHILE))
-        return _CUT ** min(n_plateaus, 2)
-
     def batches(self, epoch: int) -> Iterator[Batch]:
         return self.feed.batches(self.batch_size, self.settings.random(_ORDER_STREAM, epoch))
 
     def epoch(self, number: int, progress: Progress) -> float:
-        self.rate_share = self._rate_share(number)
+        if not self.is_update:
+            self.rate_share = self.schedule.share(number, None if self.problem.valid is None else self.valid_losses)
         self.network.train()
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         with threads(self.settings.n_threads):
             for batch in self.batches(number):
                 gradients = self.gradients(batch)
                 self.apply(gradients)
-                totals += torch.stack([gradients.loss, batch.weights.sum()])
-                progress.advance(batch.entries.n_rows)
-                if self.n_steps % 64 == 0:  # seldom, as the answer makes the CPU wait for a GPU
-                    self._check_sane(float(totals[0] / totals[1]))
-        loss = float(totals[0] / totals[1]) * (2 if self.problem.is_regression else 1)
-        self._check_sane(loss)
-        tables = [self.vectors.vectors, self.weights.duals, *self.layers.parameters]
-        self._check_sane(0.0 if all(table.sum().isfinite() for table in tables) else np.nan)
-        return loss
+                totals += torch.stack([gradients.loss, gradients.weight])
+                progress.advance(gradients.n_rows)
+                if self.n_steps % _STEPS_BETWEEN_CHECKS == 0 and not totals[0] <= _LARGEST_SANE_LOSS * totals[1]:
+                    raise self._diverged()
+            changed = [self.vectors.vectors, self.weights.duals, *self.layers.parameters]
+            if not (totals[0] <= _LARGEST_SANE_LOSS * totals[1] and all(isfinite(x.detach().sum()) for x in changed)):
+                raise self._diverged()
+        return float(totals[0] / (totals[1] or 1)) * (2 if self.problem.is_regression else 1)
 
-    def _check_sane(self, loss: float) -> None:
-        if not loss < _LARGEST_SANE_LOSS:
-            raise Diverged(
-                f"Training diverged at learning_rate={self.settings.learning_rate:g}. Lower it (--learning-rate), "
-                "or scale down any large numbers that are used as they are."
-            )
+    def _diverged(self) -> Diverged:
+        return Diverged(
+            f"Training diverged at learning_rate={self.settings.learning_rate:g}. Lower it (--learning-rate), "
+            "or scale down any large numbers that are used as they are."
+        )
 
     def _set_norms(self, n_rows: int) -> None:
         """A few rows, or those of an update, may not be typical, so they use the statistics as they stand."""
@@ -236,16 +201,16 @@ class DeepSolver(Solver):
             loss, [*self.layers.parameters, weights.terms, vectors.terms], materialize_grads=True
         )
         slopes = Slopes(weights.features, by_weight), Slopes(vectors.features, by_vector)
-        return Gradients(layers, *slopes, batch.entries.n_rows, loss.detach())
+        return Gradients(layers, *slopes, batch.entries.n_rows, loss.detach(), batch.weights.sum())
 
     def apply(self, gradients: Gradients) -> None:
-        o = self.settings.options
-        rate = self.settings.learning_rate * self.rate_share
-        share = gradients.n_rows / (self.n_rows_before + self.problem.train.n_rows)
-        self.layers.step(gradients.layers, rate * self.layers_share, o.get("_wd", 0.0))
-        self.vectors.step(gradients.vectors, rate * o.get("_vr", _TABLE_RATE), share * self.settings.l2)
+        settings = self.settings
+        rate, share = settings.learning_rate * self.rate_share, gradients.n_rows / self.n_rows
+        weights, vectors = summed(gradients.weights, gradients.vectors)
+        self.layers.step(gradients.layers, rate * self.layers_share)
+        self.vectors.step(vectors, rate * _VECTOR_RATE, share * settings.l2)
         if self.network.body.has_linear:
-            self.weights.step(gradients.weights, rate * o.get("_wr", _TABLE_RATE), share * self.settings.linear_l2)
+            self.weights.step(weights, rate * _WEIGHT_RATE, share * settings.linear_l2)
         self.n_steps += 1
 
     @torch.no_grad()
@@ -260,7 +225,8 @@ class DeepSolver(Solver):
 
     def validate(self, valid: Dataset) -> float:
         loss = super().validate(valid)
-        self._check_sane(0.0 if np.isfinite(loss) else loss)
+        if not isfinite(loss):
+            raise self._diverged()
         self.valid_losses.append(self.shown(loss))
         return loss
 
@@ -274,7 +240,7 @@ class DeepSolver(Solver):
     def optimizer(self) -> dict[str, Any]:
         return {
             "layers": self.layers.state(),
-            "layers_share": max(self.layers_share * self.rate_share, _CUT),
+            "layers_share": max(self.layers_share * self.rate_share, CUT),
             "duals": array_of(self.weights.duals),
             "weight_squares": array_of(self.weights.squares),
             "vector_squares": array_of(self.vectors.squares),

@@ -17,16 +17,18 @@ from fieldwise.training.dataset import Dataset, Examples
 _BYTES_PER_ENTRY, _BYTES_PER_ROW = 12, 16
 
 
-def device_named(name: Any) -> torch.device:
-    """None means a GPU where there is one."""
+def device_named(name: Any, or_any: bool = False) -> torch.device:
+    """None means a GPU where there is one. With `or_any`, so does the name of a GPU that is not there."""
     name = ("cuda" if torch.cuda.is_available() else "cpu") if name is None else str(name)
     if name == "cpu":
         return torch.device(name)
     if not (found := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
         raise FieldwiseError(f"device must be 'auto', 'cpu', 'cuda' or such as 'cuda:1'; got {name!r}.")
-    if int(found[1] or 0) >= (n_gpus := torch.cuda.device_count()):
-        raise FieldwiseError(f"device is {name!r}, but PyTorch finds {n_gpus} CUDA devices. Choose 'auto' or 'cpu'.")
-    return torch.device("cuda", int(found[1] or torch.cuda.current_device()))
+    if int(found[1] or 0) < (n_gpus := torch.cuda.device_count()):
+        return torch.device("cuda", int(found[1] or torch.cuda.current_device()))
+    if or_any:
+        return device_named(None)
+    raise FieldwiseError(f"device is {name!r}, but PyTorch finds {n_gpus} CUDA devices. Choose 'auto' or 'cpu'.")
 
 
 def has_mixed_precision(device: torch.device) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from itertools import combinations
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def _has_own_layers(settings: Settings) -> bool:
 
 
 def check(settings: Settings) -> None:
-    unfit = [name for name in settings.options if name not in _OPTIONS and name[0] != "_"]
+    unfit = [name for name in settings.options if name not in _OPTIONS]
     if not _has_own_layers(settings):
         unfit += [name for name in ("hidden_units", "batch_norm") if option(settings, name) is not None]
     if settings.model in FACTORIZED and option(settings, "pooling") == "attention":
@@ -89,14 +90,18 @@ def defaults(problem: Problem, settings: Settings) -> dict[str, Any]:
     n_factors = 4 if settings.model == "torch-ffm" else 16
     if (init := option(settings, "init")) is not None:
         n_factors = factorization_for(init, settings)[1].n_factors
+    # The pair term's variance grows with the square of a row's entries, so this keeps its prior about the same.
+    width = min(problem.train.n_entries / problem.train.n_rows, 4 * len(problem.encoder.field_names) + 10)
+    n_steps = ceil(problem.totals.n_rows / batch_size(problem, settings))
+    max_epochs = 100 if problem.valid and settings.early_stopping else min(max(ceil(600 / n_steps), 3), 50)
     return {
         "solver": "adam",
         "n_factors": n_factors,
         "learning_rate": 1e-3,
-        "l2": 10.0,
-        "linear_l2": 10.0 if settings.l2 == AUTO else settings.l2,
+        "l2": float(round(np.clip(1.3 * width, 8, 100))),
+        "linear_l2": 5.0 if settings.l2 == AUTO else settings.l2,
         "dropout": 0.1,
-        "max_epochs": 50 if problem.valid and settings.early_stopping else 10,
+        "max_epochs": max_epochs,
     }
 
 
@@ -137,7 +142,7 @@ def architecture(encoder: Encoder, settings: Settings) -> Architecture:
         n_embedded=n_fields - len(encoder.pairs) * (settings.model == "widedeep"),
         n_factors=int(settings.n_factors),
         hidden_units=[int(width) for width in option(settings, "hidden_units", (256, 128))] if has_layers else [],
-        batch_norm=has_layers and bool(option(settings, "batch_norm", True)),
+        batch_norm=has_layers and bool(option(settings, "batch_norm", settings.model == "nfm")),
         attention=_attention(encoder, settings),
         class_name=option(settings, "network").__name__ if settings.model == "custom" else None,
     )

@@ -6,7 +6,7 @@ every feature shrinks at every step, whether the batch has it or not.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,12 +22,19 @@ class Slopes(NamedTuple):
     terms: Tensor
 
     def summed(self) -> Slopes:
-        """With each feature once."""
-        features, positions = torch.unique(self.features, return_inverse=True)
-        return Slopes(features, Slopes(positions, self.terms).dense(len(features)))
+        return next(summed(self))
 
     def dense(self, n_features: int) -> Tensor:
         return self.terms.new_zeros(n_features, *self.terms.shape[1:]).index_add_(0, self.features, self.terms)
+
+
+def summed(*gradients: Slopes) -> Iterator[Slopes]:
+    """Each with every feature once, as the tables' steps want it. Those with the same features share a sort."""
+    grouped = None
+    for slopes in gradients:
+        if slopes.features is not grouped:
+            grouped, (features, positions) = slopes.features, torch.unique(slopes.features, return_inverse=True)
+        yield Slopes(features, Slopes(positions, slopes.terms).dense(len(features)))
 
 
 def array_of(tensor: Tensor) -> np.ndarray:
@@ -88,7 +95,7 @@ class LazyVectors(Vectors):
         return self.vectors * self._missed(self.stepped_at, self.squares)
 
     def step(self, slopes: Slopes, rate: float, l2: float) -> None:
-        features, gradients = slopes.summed()
+        features, gradients = slopes
         vectors, squares = self.read(features), self.squares.index_select(0, features)
         _step_vectors(vectors, squares, gradients, rate, l2)
         self.clock += rate * l2
@@ -136,7 +143,7 @@ class Weights:
         if rate != self.rate:
             weights, self.rate = self.whole(), rate
             self.assign(weights)
-        features, gradients = slopes.summed()
+        features, gradients = slopes
         duals, before = self.duals.index_select(0, features), self.squares.index_select(0, features)
         after = before + gradients.square()
         duals += gradients - (after.sqrt() - before.sqrt()) / rate * self._weights(duals, before)
@@ -160,26 +167,14 @@ class Layers:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.moments = {name: list(map(torch.zeros_like, self.parameters)) for name in ("means", "squares")}
-        self.moments["steps"] = [torch.zeros((), device=parameter.device) for parameter in self.parameters]
+        self.moments["steps"] = [parameter.new_zeros(()) for parameter in self.parameters]
 
     @torch.no_grad()
-    def step(self, gradients: list[Tensor], rate: float, decay: float = 0.0) -> None:
+    def step(self, gradients: list[Tensor], rate: float) -> None:
         means, squares, steps = self.moments.values()
         options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
         gradients = [gradient.contiguous() for gradient in gradients]
-        adam(
-            self.parameters,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            fused=True,
-            lr=rate,
-            weight_decay=decay,
-            decoupled_weight_decay=True,
-            **options,
-        )
+        adam(self.parameters, gradients, means, squares, [], steps, fused=True, lr=rate, weight_decay=0, **options)
 
     def state(self) -> dict[str, Any]:
         return {name: list(map(array_of, tensors)) for name, tensors in self.moments.items()}

@@ -24,7 +24,8 @@ def measure() -> Iterator[Row]:
     one, ten = (run_fieldwise("train", path, *job, threads=2) for path in (small, large))
     model_bytes = (WORK / "ours.fw").stat().st_size
     yield Row("FM from CSV, 2 epochs, 1 million rows", one.seconds, note=f"peak {one.peak_bytes / 1e6:,.0f} MB")
-    note = f"{ten.seconds / one.seconds:.1f} times as long; peak {ten.peak_bytes / 1e6:,.0f} MB; model {model_bytes / 1e6:,.0f} MB"
+    note = f"{ten.seconds / one.seconds:.1f} times as long; peak {ten.peak_bytes / 1e6:,.0f} MB"
+    note += f"; model file {model_bytes / 1e6:,.0f} MB"
     yield Row("The same, 10 million rows", ten.seconds, note=note)
 
     wide = run_fieldwise(

@@ -5,10 +5,14 @@ from datetime import date
 import numpy as np
 import polars as pl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 from support import QUICK, entries
 
 import fieldwise as fw
+from fieldwise.features.vocabulary import Growth, Vocabulary, canonical_keys, keys_of
+from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical
 
 
 def fitted(table, **columns):
@@ -206,11 +210,20 @@ def test_inference():
 
 
 def test_counting_is_bounded_and_keeps_what_is_frequent():
-    from fieldwise.features.vocabulary import Growth, Vocabulary
-
     vocabulary, growth, largest = Vocabulary(), Growth(budget=1000), 0
     for part in range(100):
         vocabulary.count_keys(np.r_[np.arange(10), 100 + 500 * part + np.arange(500)].astype(np.uint64), growth)
         largest = max(largest, vocabulary.index.size)
     vocabulary.settle(growth)
     assert largest < 1600 and sorted(vocabulary.index.keys) == list(range(10))
+
+
+@given(
+    st.lists(
+        st.text("0.7- nNaA/tTrue\u00a0\t", max_size=6) | st.sampled_from(MISSING_MARKERS + BOOLEANS).map(str.upper),
+        min_size=20,
+    )
+)
+def test_the_quick_way_to_keys_equals_respelling_everything(texts):
+    texts = pl.Series([*texts, "7.0", "-7.00", "70", "7.", "False", "7\u00a0"])
+    assert canonical_keys(texts)[0].tolist() == keys_of(canonical(texts)).tolist()

@@ -67,9 +67,10 @@ class Estimator(BaseEstimator):
 
     @property
     def _model(self) -> Model:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
-        return self._fitted
+        try:
+            return self._fitted
+        except AttributeError:
+            raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.") from None
 
     def _for_each_row(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """`finish` turns scores of shape (draws, rows) into a value for each row."""

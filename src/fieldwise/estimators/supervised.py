@@ -120,7 +120,10 @@ class Classifier(ClassifierMixin, Supervised):
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`, of shape (rows, 2)."""
         positive = self._predictions(X)
-        return np.array([1 - positive, positive]).T.copy()  # for one row, a third of the time of column_stack
+        if len(positive) == 1:  # Stacking would take longer than scoring the row did.
+            chance = positive.item()
+            return np.array([[1 - chance, chance]])
+        return np.column_stack([1 - positive, positive])
 
     def predict(self, X: Any) -> np.ndarray:
         return self.classes_[(self._predictions(X) > 0.5).astype(int)]

@@ -9,7 +9,7 @@ import polars as pl
 
 from fieldwise.features import kinds
 from fieldwise.features.coder import MISSING, RARE, Coder, K, normalized
-from fieldwise.features.vocabulary import Growth, Vocabulary, keys_of
+from fieldwise.features.vocabulary import Growth, Vocabulary, canonical_keys
 from fieldwise.rows import Rows, ranges
 from fieldwise.tables.cells import Cells, canonical
 from fieldwise.tables.lists import items_of, row_offsets
@@ -73,7 +73,7 @@ class HashedCoder(Coder[kinds.Categorical]):
         return moved
 
     def features_of(self, texts: pl.Series) -> np.ndarray:
-        return keys_of(canonical(texts)) % np.uint64(self.size)
+        return canonical_keys(texts)[0] % np.uint64(self.size)
 
     def encode(self, batch: Batch) -> Rows:
         return Rows.of(self.features_of(batch.cells(self.source).texts()))

@@ -11,10 +11,17 @@ import polars as pl
 
 from fieldwise.kernels import hashing
 from fieldwise.rows import offsets_of
-from fieldwise.tables.cells import canonical
+from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical
 
 # With fewer one-off values than this, a shared feature for them would learn too little to be worth their own.
 _ENOUGH_SINGLES = 20
+_JOINED, _LENGTHS = (
+    pl.first().str.join("").cast(pl.Binary).alias("text"),
+    pl.first().str.len_bytes().implode().alias("n"),
+)
+_STARTS_A_WORD = np.array(
+    [any(word[:1] == chr(byte).lower() for word in MISSING_MARKERS + BOOLEANS) for byte in range(256)]
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +34,8 @@ class Growth:
 
 
 def _packed(texts: pl.Series) -> tuple[np.ndarray, np.ndarray]:
-    joined = texts.str.join("").cast(pl.Binary).item()
-    return np.frombuffer(joined, np.uint8), texts.str.len_bytes().to_numpy(writable=True)
+    joined, lengths = texts.to_frame().select_seq(_JOINED, _LENGTHS).get_columns()
+    return np.frombuffer(joined.item(), np.uint8), lengths.item().to_numpy(writable=True)
 
 
 def texts_state(texts: pl.Series) -> dict[str, np.ndarray]:
@@ -45,6 +52,22 @@ def keys_of(texts: pl.Series) -> np.ndarray:
     keys = np.empty(len(texts), np.uint64)
     hashing.hash_texts(*_packed(texts), keys)
     return keys
+
+
+def canonical_keys(texts: pl.Series, known: KeyIndex | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """`keys_of(canonical(texts))`, and the positions of the few texts that were respelled to get them.
+
+    Texts whose keys are `known` are canonical already.
+    """
+    packed, keys, is_doubtful = _packed(texts), np.empty(len(texts), np.uint64), np.empty(len(texts), bool)
+    hashing.hash_texts(*packed, keys)
+    hashing.mark_doubtful(*packed, _STARTS_A_WORD, is_doubtful)
+    doubtful = np.flatnonzero(is_doubtful)
+    if known and len(doubtful):
+        doubtful = doubtful[known.find(keys[doubtful]) < 0]
+    if len(doubtful):
+        keys[doubtful] = keys_of(canonical(texts.gather(doubtful)))
+    return keys, doubtful
 
 
 class KeyIndex:
@@ -100,21 +123,19 @@ class Vocabulary:
         self._counts = np.empty(0, np.int64)
 
     def find_texts(self, texts: pl.Series) -> np.ndarray:
-        """Each text's number, or −1. Only texts that are not found as they stand need respelling."""
-        found = self.index.find(keys_of(texts))
-        if len(missed := np.flatnonzero(found < 0)):
-            found[missed] = self.index.find(keys_of(canonical(texts.gather(missed))))
-        return found
+        """Each text's number, or −1."""
+        return self.index.find(canonical_keys(texts, self.index)[0])
 
     def count_texts(self, texts: pl.Series, growth: Growth) -> None:
-        found = self.index.find(keys_of(texts))
+        keys, respelled = canonical_keys(texts, self.index)
+        found = self.index.find(keys)
         if len(missed := np.flatnonzero(found < 0)):
-            spelled, before = canonical(texts.gather(missed)), self.index.size
-            found[missed] = added = self.index.add(keys_of(spelled))
-            first = np.empty(self.index.size - before, np.int64)
-            first[added[added >= before] - before] = np.flatnonzero(added >= before)
-            # A copy, so that the batch's text, to which a Polars string points, can be freed.
-            self.texts = pl.concat([self.texts, spelled.gather(first) + ""])
+            before = self.index.size
+            found[missed] = self.index.add(keys[missed])
+            rows = np.empty(self.index.size - before, np.int64)
+            rows[found[missed] - before] = missed
+            new = canonical(texts.gather(rows)) if len(respelled) else texts.gather(rows)
+            self.texts.append(new + "")  # A copy, so that the batch's text, to which `new` points, can be freed.
         self._tally(found, growth)
 
     def count_keys(self, keys: np.ndarray, growth: Growth) -> None:

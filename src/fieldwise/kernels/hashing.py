@@ -11,6 +11,7 @@ from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import address, prefetch
 
 _AHEAD = 8
+_ZERO, _DOT = b"0."
 
 
 @inline
@@ -49,6 +50,22 @@ def hash_texts(text: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> None:
         byte = address(byte, length)
 
 
+@kernel
+def mark_doubtful(text: np.ndarray, lengths: np.ndarray, starts_a_word: np.ndarray, doubtful: np.ndarray) -> None:
+    """Mark the strings that might have outer space, end in ".0", or be one of some words of up to 5 bytes."""
+    byte = address(text, 0)
+    for i in range(len(lengths)):
+        length = int(lengths[i])
+        doubtful[i] = False
+        if length:
+            first, last, end = byte[0], byte[length - 1], length - 1
+            while end and byte[end] == _ZERO:
+                end -= 1
+            is_word = length <= 5 and starts_a_word[first] and not _ZERO <= last <= _ZERO + 9
+            doubtful[i] = is_word or byte[end] == _DOT or not (32 < first < 128 and 32 < last < 128)
+        byte = address(byte, length)
+
+
 @inline
 def slot_of(key: np.uint64, slots: np.ndarray, known: np.ndarray) -> int:
     """The slot that holds `key`, or the empty one where it belongs."""
@@ -64,7 +81,8 @@ def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, size: int, a
     """Each key's position in `known[:size]`, or −1. With `add`, new keys are appended. Returns the new size."""
     mask, last = len(slots) - 1, len(keys) - 1
     for i in range(len(keys)):
-        prefetch(address(slots, np.int64(mix(keys[min(i + _AHEAD, last)]) >> np.uint64(1)) & mask))
+        prefetch(address(slots, np.int64(mix(keys[min(i + 2 * _AHEAD, last)]) >> np.uint64(1)) & mask))
+        prefetch(address(known, slots[np.int64(mix(keys[min(i + _AHEAD, last)]) >> np.uint64(1)) & mask]))
         slot = slot_of(keys[i], slots, known)
         if add and slots[slot] < 0:
             slots[slot], known[size] = size, keys[i]

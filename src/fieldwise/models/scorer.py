@@ -39,10 +39,10 @@ class Link:
     def raw(self, scores: np.ndarray) -> np.ndarray:
         return self.offset + self.scale * scores
 
-    def _each(self, scores: Any) -> Any:
+    def _each(self, scores: Any, maximum: Any = np.maximum) -> Any:
         raw = self.raw(scores)
         if self.name == "logistic":
-            raw = 1 / (1 + np.exp(-np.maximum(raw, -700)))
+            raw = 1 / (1 + np.exp(-maximum(raw, -700.0)))
         elif self.name == "probit":
             from scipy.special import ndtr
 
@@ -51,7 +51,7 @@ class Link:
 
     def predict(self, scores: np.ndarray) -> np.ndarray:
         if scores.shape == (1, 1):  # Arithmetic on a float is far quicker than on an array of one.
-            return np.array([self._each(scores.item())])
+            return np.array([self._each(scores.item(), max)])
         return mean_of_draws(self._each(scores))
 
     def decision(self, scores: np.ndarray) -> np.ndarray:

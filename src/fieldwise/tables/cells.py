@@ -11,21 +11,25 @@ import polars as pl
 from fieldwise.errors import FieldwiseError, quoted
 
 MISSING_MARKERS = ["", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n"]
+BOOLEANS = ["true", "false"]
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+_STRIPPED = pl.first().str.strip_chars()
+_LOWER = _STRIPPED.str.to_lowercase()
+_CANONICAL = (
+    pl.when(_LOWER.is_in(MISSING_MARKERS))
+    .then(pl.lit(""))
+    .when(_LOWER.is_in(BOOLEANS))
+    .then(_LOWER)
+    .otherwise(_STRIPPED.str.replace(r"^(-?\d+)\.0+$", "${1}"))
+    .fill_null("")
+)
 
 
 def canonical(texts: pl.Series) -> pl.Series:
     """One spelling for each id: no outer spaces, 7 for 7.0, lower-case booleans, and "" for what is missing."""
-    text = pl.first().str.strip_chars()
-    lower = text.str.to_lowercase()
-    spelling = (
-        pl.when(lower.is_in(MISSING_MARKERS))
-        .then(pl.lit(""))
-        .when(lower.is_in(["true", "false"]))
-        .then(lower)
-        .otherwise(text.str.replace(r"^(-?\d+)\.0+$", "${1}"))
-    )
-    return texts.to_frame().select(spelling.fill_null("")).to_series()
+    return texts.to_frame().select_seq(_CANONICAL).to_series()
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,8 @@ class Cells:
             series = pl.select(spelled.otherwise(series.cast(pl.String))).to_series()
         elif series.dtype == pl.Duration:
             series = series.dt.total_microseconds()
-        return series.cast(pl.String).fill_null("")
+        series = series if series.dtype == pl.String else series.cast(pl.String)
+        return series.fill_null("") if series.null_count() else series
 
     def parse_numbers(self) -> tuple[np.ndarray, np.ndarray]:
         """Float64 numbers, NaN where there is none, and a mask of the cells that hold something else."""

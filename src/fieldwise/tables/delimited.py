@@ -13,7 +13,7 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.limits import MAX_LINE_LENGTH
-from fieldwise.tables.table import Batch, Table, check_names
+from fieldwise.tables.table import Batch, Table, check_names, read_ahead
 from fieldwise.tables.text import count_byte, encoding_error, open_text, read_chunk, read_line
 
 _SEPARATORS = ",\t;|"
@@ -76,6 +76,9 @@ class DelimitedFile(Table):
         return ""
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        return read_ahead(self._batches(names))
+
+    def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         position = {name: i for i, name in enumerate(self._all_names)}
         wanted = {name: position[own] for name, own in self.match(names).items()}
         with open_text(self.path, self.encoding) as file:

@@ -11,7 +11,7 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.kernels import sparse_text
-from fieldwise.tables.table import LABEL, Batch, SparseEntries, Table
+from fieldwise.tables.table import LABEL, Batch, SparseEntries, Table, read_ahead
 from fieldwise.tables.text import count_byte, open_text, read_chunk
 
 _FIRST_ENTRY = re.compile(r"^[ \t]*(?:[-+.\deE]+[ \t]+)?(?:qid:\d+[ \t]+)?-?\d+:(-?\d+:)?[-+.\w]*(?:\s|$)")
@@ -41,6 +41,9 @@ class SparseTextFile(Table):
         return " It is libsvm or libffm text, whose only named column is its label."
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        return read_ahead(self._batches(names))
+
+    def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         self.match(names)
         parsing: deque[Future[Batch]] = deque()
         n_threads = min(pl.thread_pool_size(), 4)

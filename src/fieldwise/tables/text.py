@@ -12,7 +12,7 @@ import numpy as np
 from fieldwise.errors import FieldwiseError
 from fieldwise.limits import MAX_LINE_LENGTH
 
-CHUNK_LENGTH = 2**23
+CHUNK_LENGTH = 2**24
 
 
 def encoding_error(path: Path, encoding: str) -> FieldwiseError:

@@ -185,7 +185,7 @@ def encode(
         counts = examples.weights > 0
         n_trials = batch.cells(data.trials).numbers()[counts].sum() if data.trials else counts.sum()
         totals += Totals.of(examples.targets, examples.weights, float(n_trials))
-        is_held = split.held_out(batch, examples.targets) if split else np.zeros(len(batch), bool)
+        is_held = split.held_out(batch, examples.targets * counts) if split else np.zeros(len(batch), bool)
         kept += store.write(examples.take(rng.permutation(np.flatnonzero(counts & ~is_held))))
         held += store.write(examples.take(rng.permutation(np.flatnonzero(counts & is_held))))
         progress.advance(len(batch))

@@ -1,6 +1,5 @@
 """Fit on this machine, or on Ray where the settings ask for workers. Importing this does not import Ray."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,28 +21,25 @@ def check_workers(workers: int | None, ray_address: str | None) -> None:
         raise FieldwiseError("ray_address (--ray-address) needs a number of workers. Give --workers too.")
 
 
-def _for_workers(settings: Settings) -> Settings:
-    """The settings with a solver that can run on workers, or an error, before Ray is started."""
+def _check(settings: Settings) -> None:
+    """What can be refused before Ray is started."""
     catalog.checked(settings)
     if settings.checkpoint is not None:
         check_writable(Path(settings.checkpoint))
-    if settings.model not in FACTORIZATIONS or settings.solver in GRADIENT_SOLVERS:
-        return settings
-    if settings.solver != AUTO:
+    if settings.model in FACTORIZATIONS and settings.solver not in (AUTO, *GRADIENT_SOLVERS):
         raise FieldwiseError(
             f"The {settings.solver} solver needs all rows on one machine. "
             f"Remove --workers, or choose one of {listed(list(GRADIENT_SOLVERS))}."
         )
-    return replace(settings, solver="ftrl" if settings.l1 else "adagrad")
 
 
 def fit_anywhere(
     data: Labelled, settings: Settings, valid: Labelled | None, progress: Progress, positive: Any = None
 ) -> Model:
     check_workers(settings.workers, settings.ray_address)
-    if settings.workers is None:
+    if (n_workers := settings.workers) is None:
         return fit.fit(data, settings, valid, progress, positive=positive)
-    given, settings, n_workers = settings, _for_workers(settings), settings.workers
+    _check(settings)
 
     from fieldwise.distributed import cluster
 
@@ -55,5 +51,4 @@ def fit_anywhere(
             from fieldwise.distributed.actors import fit_on_workers
         else:
             from fieldwise.distributed.ray_train import fit_on_workers
-        model = fit_on_workers(data, settings, valid, progress, positive, n_workers, n_threads)
-    return replace(model, settings=model.settings | {"solver": given.solver})
+        return fit_on_workers(data, settings, valid, progress, positive, n_workers, n_threads)

@@ -33,10 +33,10 @@ class Part(Table):
                     yield batch if len(own) == len(batch) else batch.take(own)
 
 
-def split_table(table: Table, n_workers: int) -> list[Part]:
-    """Lay the files end to end, and cut them into equal shares of their bytes."""
+def split_table(table: Table, n_workers: int, mixed: bool = False) -> list[Part]:
+    """Lay the files end to end, and cut them into equal shares of their bytes. Or, if `mixed`, cut every file."""
     tables, sizes = [table], [1]
-    if isinstance(table, Chain):
+    if isinstance(table, Chain) and not mixed:
         # Dealt like cards, so that of logs in order of time, each worker has some of every period.
         tables = [file for first in range(n_workers) for file in table.tables[first::n_workers]]
         sizes = [max(Path(file.label).stat().st_size, 1) for file in tables]
@@ -51,5 +51,5 @@ def split_table(table: Table, n_workers: int) -> list[Part]:
     ]
 
 
-def split_labelled(data: Labelled, n_workers: int) -> list[Labelled]:
-    return [replace(data, given=part, table=part) for part in split_table(data.table, n_workers)]
+def split_labelled(data: Labelled, n_workers: int, mixed: bool = False) -> list[Labelled]:
+    return [replace(data, given=part, table=part) for part in split_table(data.table, n_workers, mixed)]

@@ -10,16 +10,17 @@ from fieldwise.training.dataset import Dataset, Examples
 _GROWTH = 0.5  # a round's rows, times the number of workers, as a share of all rows so far
 _FEWEST_ROWS = 64  # for each worker
 _MOST_ENTRIES = 2**23  # likewise
+_CALM = 0.25  # the part of the last round that is cut off as a calm one
 
 
 def round_ends(train: Dataset, n_workers: int, epoch: int) -> np.ndarray:
-    """The share of the epoch that is done after each round, from a leading 0 to 1."""
+    """The share of the epoch that is done after each round, from a leading 0 to 1. The last round is calm."""
     most = max(_MOST_ENTRIES * train.n_rows // max(train.n_entries, train.n_rows), _FEWEST_ROWS)
     ends, before = [0], (epoch - 1) * train.n_rows
     while ends[-1] < train.n_rows:
-        rows_each = int(np.clip(_GROWTH * (before + ends[-1]) / n_workers**2, _FEWEST_ROWS, most))
-        ends.append(ends[-1] + n_workers * rows_each)
-    return np.array(ends) / ends[-1]
+        rows_each = _GROWTH * (before + ends[-1]) / n_workers**2 if n_workers > 1 else most
+        ends.append(ends[-1] + n_workers * int(np.clip(rows_each, _FEWEST_ROWS, most)))
+    return np.insert(np.array(ends, float), -1, ends[-1] - _CALM * (ends[-1] - ends[-2])) / ends[-1]
 
 
 def rows_by_round(train: Dataset, ends: np.ndarray, rng: np.random.Generator) -> Iterator[list[Examples]]:

@@ -174,18 +174,18 @@ class Shard:
         solver = gradient_solver(problem, self._own(settings))
         if state:
             solver.restore(state)
-        self._replica = replica_of(solver, self.worker, self.n_workers)
+        self._replica = replica_of(solver, self._train, self.worker, self.n_workers)
 
     def start_epoch(self, number: int, ends: np.ndarray) -> None:
         self._rng = self.replica.solver.settings.random(4, number, self.worker)
-        self._rounds = zip(rows_by_round(self._train, ends, self._rng), np.diff(ends), strict=True)
+        self._rounds = zip(rows_by_round(self._train, ends, self._rng), np.diff(ends), ends[1:] == 1, strict=True)
         self._loss = np.zeros(2)
 
     def learn(self) -> list[Patch]:
         """Step on the rows of the next round. Returns the change for each worker to merge."""
         replica = self.replica
-        runs, share = next(self._rounds)
-        changes, loss = replica.learn(runs, share, self._rng)
+        runs, share, is_last = next(self._rounds)
+        changes, loss = replica.learn(runs, share, is_last, self._rng)
         self._loss += loss, sum(run.weights.sum(dtype=float) for run in runs)
         return changes
 

@@ -21,6 +21,7 @@ from fieldwise.features.target import Target
 from fieldwise.features.vocabulary import Growth
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows, end_to_end
+from fieldwise.tables.sources import Chain
 from fieldwise.training import tuning
 from fieldwise.training.dataset import Dataset, Piece, Store
 from fieldwise.training.fit import Site
@@ -33,6 +34,14 @@ T = TypeVar("T")
 
 _MOST_REPLAYS = 10  # of one step
 _ENTRIES_TO_TUNE_ON = 2**25
+_MOST_VARIANCE_BETWEEN = 0.01  # the share of the target's variance that may lie between shards, beyond chance
+
+
+def _are_unlike(shards: list[Totals]) -> bool:
+    """As with a file for each label. Such workers pull against each other, and no merge makes up for it."""
+    whole = sum(shards, Totals())
+    between = whole.squares - sum(shard.squares for shard in shards)
+    return between > whole.squares * (_MOST_VARIANCE_BETWEEN + 3 * len(shards) / whole.n_rows)
 
 
 class ShardedSite(Site):
@@ -113,20 +122,32 @@ class ShardedSite(Site):
         settings: Settings,
         progress: Progress,
     ) -> tuple[list[Piece], list[Piece], Totals]:
-        crew, parts, table = self.crew, split_labelled(data, self.crew.size), len(self._encodings)
+        def encoded(mixed: bool) -> list[Any]:
+            parts = split_labelled(data, self.crew.size, mixed)
+            return self._encode_parts(parts, encoder, target, split, settings)
+
+        is_training = not self._encodings
+        shards = encoded(mixed=False)
+        if is_training and isinstance(data.table, Chain) and _are_unlike([totals for _, _, totals, _ in shards]):
+            progress.note("The files differ much in their targets, so each worker now takes rows from all of them.")
+            shards = encoded(mixed=True)
+        kept, held, totals, digests = zip(*shards, strict=True)
+        store.digest.update(b"".join(digests))
+        return list(chain(*kept)), list(chain(*held)), sum(totals, Totals())
+
+    def _encode_parts(self, parts: list[Labelled], encoder: Encoder, *arguments: Any) -> list[Any]:
+        crew, table = self.crew, len(self._encodings)
 
         def encoding() -> list[Any]:
-            return crew.get(crew.each(Shard.encode, table, crew.share(encoder), target, split, settings, own=parts))
-
-        kept, held, totals, digests = zip(*(first := self.surviving(encoding)), strict=True)
+            return crew.get(crew.each(Shard.encode, table, crew.share(encoder), *arguments, own=parts))
 
         def encoding_again() -> None:
             if encoding() != first:
-                raise FieldwiseError(f"{data.table.label} or a file with it changed during the fit. Train again.")
+                raise FieldwiseError(f"{parts[0].table.label} or a file with it changed during the fit. Train again.")
 
+        first = self.surviving(encoding)
         self._encodings.append(encoding_again)
-        store.digest.update(b"".join(digests))
-        return list(chain(*kept)), list(chain(*held)), sum(totals, Totals())
+        return first
 
     def choose(self, problem: Problem, settings: Settings, progress: Progress) -> dict[str, Any]:
         """On the first worker, with rows from all: one shard alone may be small, or unlike the others."""

@@ -1,0 +1,52 @@
+"""Move chosen rows of a table, faster than NumPy's indexing of a strided view.
+
+Each row of `table` is `width` contiguous floats, and `packed` has such a row for each of `rows`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fieldwise.kernels.jit import inline, kernel
+from fieldwise.kernels.simd import address, prefetch
+
+_ROWS_AHEAD = 8
+
+
+@inline
+def _row(table: np.ndarray, rows: np.ndarray, i: int, width: int) -> Any:
+    ahead = address(table, rows[min(i + _ROWS_AHEAD, len(rows) - 1)])
+    for offset in range(0, width, 16):
+        prefetch(address(ahead, offset))
+    return address(table, rows[i])
+
+
+@kernel
+def gather(table: np.ndarray, rows: np.ndarray, packed: np.ndarray, width: int) -> None:
+    for i in range(len(rows)):
+        source, out = _row(table, rows, i, width), address(packed, i)
+        for j in range(width):
+            out[j] = source[j]
+
+
+@kernel
+def scatter(table: np.ndarray, rows: np.ndarray, packed: np.ndarray, width: int) -> None:
+    for i in range(len(rows)):
+        source, out = address(packed, i), _row(table, rows, i, width)
+        for j in range(width):
+            out[j] = source[j]
+
+
+@kernel
+def scatter_add(table: np.ndarray, rows: np.ndarray, packed: np.ndarray, width: int) -> None:
+    for i in range(len(rows)):
+        source, out = address(packed, i), _row(table, rows, i, width)
+        for j in range(width):
+            out[j] += source[j]
+
+
+@kernel
+def mark(rows: np.ndarray, marks: np.ndarray) -> None:
+    out = address(marks, 0)
+    for row in rows:
+        out[row] = 1

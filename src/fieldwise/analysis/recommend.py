@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from fieldwise.analysis.recommend_inputs import whole
+from fieldwise.analysis.recommend_new_users import fold_in
 from fieldwise.analysis.recommender import Candidates, Recommender, recommender_of
 from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features.vocabulary import KeyIndex, keys_of
@@ -71,7 +72,11 @@ def recommend_in_blocks(
 def query_vectors(
     recommender: Recommender, queries: Batch, numbers: np.ndarray, seen: Table | None, n_threads: int
 ) -> np.ndarray:
-    return recommender.query_vectors(queries, n_threads)
+    """The queries' vectors, with new users fitted to their rows in `seen`."""
+    vectors = recommender.query_vectors(queries, n_threads)
+    if seen is not None:
+        fold_in(recommender, queries, numbers, vectors, seen)
+    return vectors
 
 
 def columns_to_keep(keep: Sequence[str], candidates: Any) -> list[str]:

@@ -17,7 +17,7 @@ from fieldwise.training.settings import check_number
 
 def _sums(vectors: np.ndarray) -> np.ndarray:
     """Each row's s, with its draws end to end."""
-    return np.hstack(list(vectors[..., :-1]))
+    return np.ascontiguousarray(np.hstack(list(vectors[..., :-1])))
 
 
 def _vectors_of(recommender: Recommender, items: Candidates) -> np.ndarray:

@@ -103,7 +103,8 @@ class Recommender:
         return Candidates(batch, numbers, self._item_vectors(batch, n_threads))
 
     def _vectors(self, encoder: Encoder, batch: Batch, fields: np.ndarray, n_threads: int) -> np.ndarray:
-        vectors = np.empty((len(self.fm.bias), len(batch), self.fm.n_factors + 1), np.float32)
+        # Laid out factor by factor, which BLAS reads faster for a single user.
+        vectors = np.empty((len(self.fm.bias), self.fm.n_factors + 1, len(batch)), np.float32).transpose(0, 2, 1)
         for start in range(0, len(batch), _ROWS_PER_BLOCK):
             part = batch.take(np.arange(start, min(start + _ROWS_PER_BLOCK, len(batch))))
             block = summed(self.fm, side_of(encoder, part, fields, n_threads), n_threads)
@@ -149,7 +150,7 @@ class Recommender:
         self, queries: np.ndarray, items: np.ndarray, barred: Rows, top: int
     ) -> tuple[np.ndarray, np.ndarray]:
         link, own_terms = self.model.link, queries[..., -1:].astype(np.float64)
-        queries = queries.copy()
+        queries = queries.copy("C")
         queries[..., -1] = 1
 
         def score(start: int, stop: int) -> np.ndarray:
@@ -160,7 +161,7 @@ class Recommender:
 
         best = best_items(score, items.shape[1], barred, top)[0]
         # Again in a fixed order of sums: a matrix product's last bits depend on the shape of its blocks.
-        scores = (queries[:, :, None].astype(np.float64) * items[:, best]).sum(-1) + own_terms
+        scores = (np.ascontiguousarray(items[:, best], np.float64) * queries[:, :, None]).sum(-1) + own_terms
         if len(items) > 1:
             return in_order(best, link.predict(scores))
         best, scores = in_order(best, scores[0])

@@ -29,7 +29,8 @@ _STEADY = 0.1  # a column describes an id if it changes within the id's rows at 
 
 
 def ids_in(batch: Batch, name: str) -> pl.Series:
-    return canonical(batch.cells(name).texts()).alias(name)
+    texts = batch.cells(name).texts().alias(name)
+    return texts if batch.columns[name].dtype.is_integer() else canonical(texts).alias(name)
 
 
 def sets_of(owners: np.ndarray, members: np.ndarray, n_owners: int) -> Rows:

@@ -33,6 +33,7 @@ from fieldwise.training.splits import Split
 
 _MOST_ROWS_TO_SEARCH = 500_000  # and to fit again with the rows that were held out at random
 _MOST_STEPS, _WORTHWHILE = 4, 0.02  # of the search for l2; a smaller relative gain in NDCG may be chance
+_SOON = 10  # epochs
 _BACKGROUND_ROWS = 256
 
 Trial = dict[str, Any]  # a run's "l2", "history" and "best" record
@@ -162,20 +163,17 @@ def _solve(
 
 
 def _walk(trial: Callable[[float], Trial], l2: float) -> float:
-    """Halve l2 for as long as that pays; if it never does, double it likewise."""
+    """Double l2 if the model soon overfits, and otherwise halve it, for as long as that pays."""
 
     def ndcg(l2: float) -> float:
         return 1 - trial(l2)["best"]["valid_loss"]
 
-    best = l2
-    for factor in (0.5, 2.0):
-        for _ in range(_MOST_STEPS):
-            if not ndcg(best) * (1 + _WORTHWHILE) < ndcg(best * factor):
-                break
-            best *= factor
-        if best != l2:
+    factor = 2.0 if trial(l2)["best"]["epoch"] <= _SOON else 0.5
+    for _ in range(_MOST_STEPS):
+        if not ndcg(l2) * (1 + _WORTHWHILE) < ndcg(l2 * factor):
             break
-    return best
+        l2 *= factor
+    return l2
 
 
 def _background(problem: RankingProblem, settings: Settings) -> Rows:

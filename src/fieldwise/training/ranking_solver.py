@@ -27,7 +27,7 @@ from fieldwise.training.solver import Solver
 LOSSES = {"softmax": ranking.SOFTMAX, "warp": ranking.WARP, "bpr": ranking.BPR}
 VALIDATION_TOP = 50  # longer than a usual list, so that chance moves its NDCG less
 BATCH, N_RIVALS = 256, 128
-_L2 = {"softmax": 0.6, "warp": 2.5, "bpr": 0.05}
+_L2 = {"softmax": 0.6, "warp": 3.5, "bpr": 0.025}
 _COUNT_POWER = 0.75  # a vector's penalty grows with this power of its feature's count
 _UNKNOWN_SHARE = 0.03  # of users and items that a step sees without their id
 _CONTEXT_BLANKING = (0.0, 0.5, 1.0, 1.0)  # a row draws one, as each context column's chance of being empty

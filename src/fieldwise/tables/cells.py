@@ -57,7 +57,10 @@ class Cells:
         """The cells as text, with "" for null. `canonical` finishes the job."""
         series = self.series
         if series.dtype.is_nested():
-            raise self.error(0, "is not a single value. Declare the column MultiValued, Sequence or Vector.")
+            raise self.error(
+                series.is_null().arg_min() or 0,
+                "is not a single value. Declare the column MultiValued, Sequence or Vector.",
+            )
         if series.dtype.is_float():
             whole = series.cast(pl.Int128, strict=False)
             spelled = pl.when(whole.cast(series.dtype) == series).then(whole.cast(pl.String))

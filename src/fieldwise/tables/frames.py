@@ -1,5 +1,6 @@
 """Data frames, dense arrays and Parquet files."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ def _from_objects(name: str, values: list) -> pl.Series:
     """Python values of any mix of types. Where they differ, all become text, which loses no id."""
     kinds = set(map(type, values)) - {type(None)}
     if any(issubclass(kind, _LISTS) for kind in kinds):
+        if joined := next((v for v in values if isinstance(v, str) and re.search("[|,;]", v)), None):
+            raise FieldwiseError(
+                f"Column {quoted(name)} has both lists and text such as {quoted(joined)}. Use one form."
+            )
         lists = [list(v) if isinstance(v, _LISTS) else [] if v is None or v != v else [v] for v in values]
         items = _from_objects(name, [item for items in lists for item in items])
         rows = np.repeat(np.arange(len(lists)), [len(items) for items in lists])

@@ -18,7 +18,7 @@ from fieldwise.rows import Rows, end_to_end
 from fieldwise.tables.frames import Frame, series_of
 from fieldwise.tables.sources import Files, open_table
 from fieldwise.tables.table import Batch, Table
-from fieldwise.training.interactions import Roster, as_text, ids_in, stacked
+from fieldwise.training.interactions import Roster, as_text, ids_in, stacked, with_decimal
 from fieldwise.training.ranking_sides import batch_of
 
 
@@ -51,26 +51,13 @@ def side_columns(encoder: Encoder, keys: Sequence[str]) -> list[str]:
     return [name for coder in tables for name in coder.encoder.sources if name not in encoder.sources]
 
 
-def with_decimal(encoder: Encoder, batch: Batch, decimal: str) -> Batch:
-    """The batch, with the numbers that it holds as text respelled for the mark `decimal`."""
-    if batch.decimal == decimal:
-        return batch
-    coders = [coder for coder in encoder.coders if coder.kind.tag in ("numeric", "binned", "vector")]
-    swapped = {
-        name: column.str.replace_many([",", "."], [".", ","])
-        for name, column in batch.columns.items()
-        if column.dtype == pl.String and any(name in coder.sources for coder in coders)
-    }
-    return replace(batch, columns=batch.columns | swapped, decimal=decimal)
-
-
-def described(encoder: Encoder, given: Batch, roster: Roster, decimal: str) -> tuple[Batch, np.ndarray]:
+def described(encoder: Encoder, given: Batch, roster: Roster) -> tuple[Batch, np.ndarray]:
     """`given` with all that the encoder reads, and each row's number in the roster, or −1.
 
-    What a row does not say about its id comes from the roster, whose text has the mark `decimal`.
+    What a row does not say about its id comes from the roster.
     """
     numbers, columns = roster.find(ids_in(given, roster.name)), dict(given.columns)
-    known = Batch(roster.descriptions(numbers), given.positions, decimal=decimal)
+    known = Batch(roster.descriptions(numbers), given.positions)
     for name, kept in with_decimal(encoder, known, given.decimal).columns.items():
         own = columns.setdefault(name, kept)
         if own is not kept and own.has_nulls():

@@ -115,7 +115,7 @@ def _outcomes(recommender: Recommender, rows: Batch) -> Evidence:
     """For a classifier or a regressor: the likelihood of each row's target."""
     model = recommender.model
     targets, rows = model.target.read(rows), recommender.described(rows)[0]
-    rows = inputs.described(model.encoder, rows, recommender.items, recommender.interactions.decimal)[0]
+    rows = inputs.described(model.encoder, rows, recommender.items)[0]
     encoder = inputs.opened(model.encoder, (rows, recommender.users))
     vectors = summed(recommender.fm, encoder.encode(rows).flat()).astype(float)
 

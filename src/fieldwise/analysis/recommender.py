@@ -17,7 +17,7 @@ from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch, Table
-from fieldwise.training.interactions import KEY, Interactions, ids_in, sets_of
+from fieldwise.training.interactions import KEY, Interactions, ids_in, sets_of, with_decimal
 from fieldwise.training.ranking_lists import QUERIES_PER_BLOCK, best_items, in_order
 from fieldwise.training.ranking_sides import batch_of, fields_reading, side_of, summed
 
@@ -50,7 +50,7 @@ class Recommender:
             )
         is_fm = isinstance(model.scorer, Factorization) and not model.scorer.field_aware
         self.has_vectors = is_fm and not (self.item_fields & self.query_fields).any()
-        batch = batch_of(model.encoder, self.items.table.to_dict(), "the catalogue, item", interactions.decimal)
+        batch = batch_of(model.encoder, self.items.table.to_dict(), "the catalogue, item")
         self.catalogue = Candidates(batch, np.arange(len(batch)), self._item_vectors(batch, n_threads), True)
 
     def check_vectors(self) -> None:
@@ -84,7 +84,7 @@ class Recommender:
         return self.described(given)
 
     def described(self, given: Batch) -> tuple[Batch, np.ndarray]:
-        return inputs.described(self.model.encoder, given, self.users, self.interactions.decimal)
+        return inputs.described(self.model.encoder, given, self.users)
 
     def candidates(self, items: Any = None, keep: Sequence[str] = (), n_threads: int = 1) -> Candidates:
         """`items` without repeats; by default the catalogue."""
@@ -96,7 +96,7 @@ class Recommender:
         ids = ids_in(given, self.items.name)
         given.cells(ids.name).reject((ids == "").to_numpy(), "is no id. Fill it in, or remove the row.")
         given = given.take(ids.arg_unique().sort().to_numpy())
-        batch, numbers = inputs.described(self.model.encoder, given, self.items, self.interactions.decimal)
+        batch, numbers = inputs.described(self.model.encoder, given, self.items)
         is_bare = not any(map(table.find, known[1:]))
         if self.catalogue.vectors is not None and is_bare and (numbers >= 0).all():
             return Candidates(batch, numbers, self.catalogue.vectors[:, numbers])
@@ -174,7 +174,7 @@ class Recommender:
             self.model, encoder=inputs.opened(self.model.encoder, (queries, self.users), (items, self.items))
         )
         names = [*self.items.table.columns, *inputs.side_columns(model.encoder, self.items.table.columns)]
-        columns = inputs.with_decimal(model.encoder, items, queries.decimal).columns
+        columns = with_decimal(model.encoder, items, queries.decimal).columns
 
         def score(start: int, stop: int) -> np.ndarray:
             pairs = queries.take(np.repeat(np.arange(len(queries)), stop - start))

@@ -7,8 +7,9 @@ from cyclopts import Parameter
 
 from fieldwise.analysis.recommend import recommend_in_blocks
 from fieldwise.analysis.recommend_vectors import similar_items
+from fieldwise.analysis.recommender import recommender_of
 from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output
-from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.errors import FieldwiseError, listed, quoted, warn
 from fieldwise.models.model import Model
 from fieldwise.tables.output import write_frames
 from fieldwise.training.settings import thread_count
@@ -81,6 +82,10 @@ def run(
     if like:
         write_frames([similar_items(fitted, like, top, offered, keep or (), n_threads)], output)
         return
+    if ids and not (seen or user or item):
+        numbers = recommender_of(fitted, n_threads).queries(ids)[1]
+        if unknown := [name for name, number in zip(ids, numbers, strict=True) if number < 0]:
+            warn(f"Training had no user {listed(unknown)}, so the list is a stranger's. Give their rows with --seen.")
     lists = recommend_in_blocks(
         fitted,
         reading.files(files) if files else ids,

@@ -120,7 +120,7 @@ def _gather(sets: Sets, row: int, factors: np.ndarray, scalars: np.ndarray, out:
 
 @inline
 def _exp(x: float) -> float:
-    """eˣ for x ≤ 0, within 1e-6, and 0 below −24. Unlike the library's, it vectorises."""
+    """eˣ for x ≤ 0, to about 1e-6, and 0 below −24. Unlike the library's, it vectorises."""
     t = (x if x > np.float32(-24) else np.float32(-24)) * np.float32(1 / 16)
     y = np.float32(1 / 24) + t * (np.float32(1 / 120) + t * np.float32(1 / 720))
     y = _ONE + t * (_ONE + t * (np.float32(1 / 2) + t * (np.float32(1 / 6) + t * y)))
@@ -148,7 +148,8 @@ def _slopes(loss: int, score: float, rivals: Any, n: int, log_chance: float, wei
         WARP      log(1 + r) · mean of 1 + d over d > −1   r is the number of those over π, which all items share
         BPR       mean of log(1 + e^d)
     """
-    value = count = _ZERO
+    value: Any = _ZERO
+    count: Any = _ZERO
     if loss == SOFTMAX:
         highest = score
         for m in range(n):
@@ -176,7 +177,7 @@ def _slopes(loss: int, score: float, rivals: Any, n: int, log_chance: float, wei
         value, scale = (value + np.float32(math.log(odds))) / max(count, _ONE), weight / max(count, _ONE)
     for m in range(n):
         rivals[m] *= scale
-    return value  # type: ignore[return-value]
+    return value
 
 
 @kernel

@@ -15,6 +15,7 @@ from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.features import kinds
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
+from fieldwise.features.side_tables import SideTableCoder
 from fieldwise.features.vocabulary import KeyIndex, keys_of
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows
@@ -51,6 +52,27 @@ def as_text(column: pl.Series) -> pl.Series:
     if not column.dtype.is_nested():
         return column.cast(pl.String)
     return '["' + column.cast(pl.List(pl.String)).list.join('", "') + '"]'
+
+
+def _number_columns(encoder: Encoder) -> set[str]:
+    names = set()
+    for coder in encoder.coders:
+        if isinstance(coder, SideTableCoder):
+            names |= _number_columns(coder.encoder)
+        elif isinstance(coder.kind, kinds.Numeric | kinds.Binned | kinds.Vector):
+            names.update(coder.sources)
+        elif isinstance(coder.kind, kinds.MultiValued) and coder.kind.weights:
+            names.add(coder.kind.weights)
+    return names
+
+
+def with_decimal(encoder: Encoder, batch: Batch, decimal: str) -> Batch:
+    """The batch, with the numbers that it holds as text respelled for the mark `decimal`."""
+    if batch.decimal == decimal:
+        return batch
+    texts = [name for name in _number_columns(encoder) & batch.columns.keys() if batch.columns[name].dtype == pl.String]
+    swapped = {name: batch.columns[name].str.replace_many([",", "."], [".", ","]) for name in texts}
+    return replace(batch, columns=batch.columns | swapped, decimal=decimal)
 
 
 def stacked(parts: Sequence[pl.Series]) -> pl.Series:
@@ -138,8 +160,8 @@ def _owners(table: Table, user: str, item: str, names: list[str]) -> dict[str, s
     """For each of `names` that is steady within a user's rows, or within an item's, that id's column."""
     parts: list[np.ndarray] = []
     for batch in table.batches([user, item, *names]) if names else ():
-        parts.append(np.stack([column.hash().to_numpy() for column in map(batch.columns.__getitem__, names)]))
-        parts[-1] = np.vstack([keys_of(ids_in(batch, user)), keys_of(ids_in(batch, item)), parts[-1]])
+        keys = [keys_of(ids_in(batch, name)) for name in (user, item)]
+        parts.append(np.stack([*keys, *(batch.columns[name].hash().to_numpy() for name in names)]))
         if sum(part.shape[1] for part in parts) >= _ROWS_TO_JUDGE:
             break
     if not parts:
@@ -164,7 +186,6 @@ class Interactions:
     users: Roster
     items: Roster
     seen: Rows  # for each user, and then for a stranger, the numbers of the items in rising order
-    decimal: str = "."  # of the numbers that the rosters hold as text
 
     @classmethod
     def of(cls, table: Table, user: str, item: str, encoder: Encoder) -> Interactions:
@@ -178,19 +199,19 @@ class Interactions:
             Roster(pl.DataFrame(schema=dict.fromkeys([own, *(n for n in owners if owners[n] == own)], pl.String)))
             for own in (user, item)
         )
-        return cls(next(rosters), next(rosters), sets_of(np.arange(0), np.arange(0), 1)).extended(table)
+        return cls(next(rosters), next(rosters), sets_of(np.arange(0), np.arange(0), 1)).extended(table, encoder)
 
-    def extended(self, table: Table) -> Interactions:
+    def extended(self, table: Table, encoder: Encoder) -> Interactions:
         """These interactions and those of `table`."""
-        users, items, decimal = _Enrolment(self.users), _Enrolment(self.items), self.decimal
+        users, items = _Enrolment(self.users), _Enrolment(self.items)
         pairs = [np.stack([self.seen.row_of_entries(), self.seen.features]).astype(np.int32)]
         for batch in table.batches([*self.users.table.columns, *self.items.table.columns]):
+            batch = with_decimal(encoder, batch, ".")
             pairs.append(np.stack([users.add(batch, table.is_text), items.add(batch, table.is_text)]))
-            decimal = "," if batch.decimal == "," else decimal
         if len(pairs) == 1:
             return self
         roster, (owners, members) = users.roster(), np.hstack(pairs)
-        return Interactions(roster, items.roster(), sets_of(owners, members, len(roster) + 1), decimal)
+        return Interactions(roster, items.roster(), sets_of(owners, members, len(roster) + 1))
 
     def popularity(self) -> np.ndarray:
         """Each item's number of users."""
@@ -198,7 +219,7 @@ class Interactions:
 
     def state(self) -> dict[str, Any]:
         rosters = {"users": self.users.state(), "items": self.items.state()}
-        return rosters | {"offsets": self.seen.offsets, "seen": self.seen.features, "decimal": self.decimal}
+        return rosters | {"offsets": self.seen.offsets, "seen": self.seen.features}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Interactions:
@@ -207,7 +228,7 @@ class Interactions:
         seen.check(len(items), 1)
         if len(seen) != len(users) + 1:
             raise IndexError("the sets of seen items do not fit the users")
-        return cls(users, items, seen, state["decimal"])
+        return cls(users, items, seen)
 
 
 def check_columns(table: Table, user: str | None, item: str | None) -> None:
@@ -236,7 +257,7 @@ def remember(model: Model, data: Labelled) -> Model:
     if user is None or item is None:
         return model
     if KEY in model.extras:
-        interactions = Interactions.from_state(model.extras[KEY]).extended(data.given)
+        interactions = Interactions.from_state(model.extras[KEY]).extended(data.given, model.encoder)
     else:
         interactions = Interactions.of(data.given, user, item, model.encoder)
     return replace(model, extras=model.extras | {KEY: interactions.state()})

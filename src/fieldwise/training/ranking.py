@@ -59,16 +59,13 @@ def fit_ranker(
     table = Positives(Labelled.of(own, item if target is None else target, weight), user, item)
     roles = [name for name in (table.target, table.data.weight) if name]
     layout = Layout.of(own, roles)
-    goal = Target(
-        table.target if table.target in own.names else own.match([item])[item],
-        "ranking",
-        weight=table.data.weight if table.data.weight in own.names else None,
-    )
     split = Split(given) if valid is None and given.early_stopping else None
     encoder = _plan(table, given, roles)
     _, n_rows = learn(encoder, _as_labelled(table), [split] if split else [], given, progress)
     progress.columns(encoder)
     sides = Sides(encoder, Interactions.of(table, user, item, encoder), given.n_threads)
+    target, weight = (name if name in own.names else None for name in (table.target, table.data.weight))
+    goal = Target(target or sides.interactions.items.name, "ranking", weight=weight)
     with closing(Store()) as store:
         progress.stage("Encoding", n_rows)
         train, held = sides.encode(table, store, split, given, progress)
@@ -190,12 +187,12 @@ def update_ranker(
     """As `fit.update`. All items so far serve as rivals."""
     check_number("forget_after", forget_after, 1, whole=True)
     changes = {name: value for name, value in changes.items() if value not in (None, AUTO)}
-    settings = Settings(**model.settings | model.chosen | {"max_epochs": 1} | changes)
+    settings = replace(Settings(**model.settings | model.chosen), **{"max_epochs": 1} | changes)
     if data.trials:
         raise FieldwiseError("Trials do not apply to ranking. Use weights.")
     table, encoder = Positives(data, str(settings.user), str(settings.item)), deepcopy(model.encoder)
     moved, n_rows = learn(encoder, _as_labelled(table), [], settings, progress, forget_after)
-    sides = Sides(encoder, Interactions.from_state(model.extras[KEY]).extended(table), settings.n_threads)
+    sides = Sides(encoder, Interactions.from_state(model.extras[KEY]).extended(table, encoder), settings.n_threads)
     with closing(Store()) as store:
         progress.stage("Encoding", n_rows)
         problem = RankingProblem(sides, sides.encode(table, store, None, settings, progress)[0], moved=moved)

@@ -113,7 +113,7 @@ class Sides:
         nothing = batch_of(encoder, {items.name: items.ids.clear(1)}, "an unknown row")
         self.blank = side_of(encoder, nothing, self.query_fields & (self.groups != KEPT))
         self.item_ids = is_id & fields_reading(encoder, [items.name])[0]
-        catalogue = batch_of(encoder, items.table.to_dict(), "the catalogue, item", interactions.decimal)
+        catalogue = batch_of(encoder, items.table.to_dict(), "the catalogue, item")
         known = side_of(encoder, catalogue, self.item_fields, n_threads)
         no_id = side_of(encoder, nothing, self.item_ids).take(np.zeros(len(items), int))
         unknown = side_by_side([(known.where(~self.item_ids[known.fields]), 0, 0), (no_id, 0, 0)])

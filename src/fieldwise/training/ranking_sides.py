@@ -25,13 +25,11 @@ def fields_reading(encoder: Encoder, columns: Collection[str]) -> tuple[np.ndarr
     return np.array([not own.isdisjoint(columns) for own in read]), np.array([bool(own - set(columns)) for own in read])
 
 
-def batch_of(encoder: Encoder, columns: Mapping[str, pl.Series], origin: str, decimal: str = ".") -> Batch:
+def batch_of(encoder: Encoder, columns: Mapping[str, pl.Series], origin: str) -> Batch:
     """`columns`, and empty cells for the others that the encoder reads."""
     n_rows = len(next(iter(columns.values())))
     blank = pl.repeat(None, n_rows, dtype=pl.String, eager=True)
-    return Batch(
-        {name: blank.alias(name) for name in encoder.sources} | dict(columns), np.arange(n_rows), origin, decimal
-    )
+    return Batch({name: blank.alias(name) for name in encoder.sources} | dict(columns), np.arange(n_rows), origin)
 
 
 def side_of(encoder: Encoder, batch: Batch, fields: np.ndarray, n_threads: int = 1) -> Rows:

@@ -232,7 +232,8 @@ class RankingSolver(Solver):
             *(_sets(rows.queries), rows.users, rows.items, rows.weights, rivals, _sets(self.sides.items)),
             *(log_chances, _sets(self.problem.liked), np.empty(len(rows), np.float32)),
         )
-        step = Step(LOSSES[loss_of(settings)], *np.float32([settings.learning_rate, 1 / max(settings.n_factors, 1)]))
+        rate, per_factor = np.float32(settings.learning_rate), np.float32(1 / max(settings.n_factors, 1))
+        step = Step(LOSSES[loss_of(settings)], rate, per_factor)
         shapes = (n_rows, k), (n_rows, k), (n_rows,), (n_rows,), (k, N_RIVALS), (BATCH, N_RIVALS)
         shared = [*(aligned_zeros(*shape) for shape in shapes), np.zeros(self.n_items, np.int32)]
         shared.append(np.full(self.n_features, -1, np.int32))

@@ -177,7 +177,7 @@ def test_columns_of_a_matrix_or_frame_group_into_fields():
     )
     fits = [fw.FFMRegressor(**QUICK | {"max_epochs": 20}, fields=grouping).fit(X, y) for X, grouping in inputs]
     for fitted, (X, _) in zip(fits, inputs, strict=True):
-        assert fitted.field_names_ == ["user", "item"] and fitted.factors_.shape == (35, 2, 4)
+        assert sorted(fitted.field_names_) == ["item", "user"] and fitted.factors_.shape == (35, 2, 4)
         assert fitted.score(X, y) > 0.3
 
 

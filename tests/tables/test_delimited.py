@@ -37,6 +37,7 @@ VARIANTS = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "pandas index": TABLE.to_pandas().to_csv(),
     "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "column order": TABLE.select(TABLE.columns[::-1]).write_csv(),
     "labels as floats": joined([line + ".0" for line in LINES]),
     **{f"missing as {mark}": TABLE.write_csv(null_value=mark) for mark in ("NA", "NULL", "nan", "?", "#N/A")},
 }
@@ -78,7 +79,8 @@ def test_gzip_and_a_named_encoding(clean):
 
 
 def test_rows_of_separators_alone_teach_nothing(clean):
-    assert (fitted(saved(CLEAN + ",,,,\n,,,,\n")).factors_ == clean.factors_).all()
+    with pytest.warns(fw.FieldwiseWarning, match="line 122 has only empty cells"):
+        assert (fitted(saved(CLEAN + ",,,,\n,,,,\n")).factors_ == clean.factors_).all()
 
 
 def test_several_files_match_their_columns_by_name(clean):
@@ -91,9 +93,11 @@ def test_several_files_match_their_columns_by_name(clean):
 def test_without_a_header_columns_go_by_position(clean):
     with_target = fw.Files(saved("\n".join(LINES)), header=False)
     without = fw.Files(saved(TABLE.drop("clicked").write_csv(include_header=False), "new.csv"), header=False)
-    for model in clean, fitted(with_target, "x4"):
+    numbered = TABLE.rename({name: f"x{i}" for i, name in enumerate(TABLE.columns)})
+    expected = clean.decision_function(TABLE), fitted(numbered, "x4").decision_function(numbered)
+    for model, scores in zip((clean, fitted(with_target, "x4")), expected, strict=True):
         for source in with_target, without:
-            assert model.decision_function(source).tolist() == clean.decision_function(TABLE).tolist()
+            assert model.decision_function(source).tolist() == scores.tolist()
 
 
 def test_a_quoted_cell_may_span_lines_and_chunks(monkeypatch):
@@ -136,6 +140,7 @@ def with_cell(line, column, cell):
         ("Clicks in May\n" + CLEAN, "title above the header"),
         ("\n".join(LINES), "--no-header"),
         (joined(LINES, HEADER.replace("item", "user")), "two columns named 'user'"),
+        ("price;clicked\n77.516;1\n950;0\n", "'77.516' may group thousands"),
         ("", "is empty"),
         (HEADER, "no rows"),
         ("x" * (2**24 + 9), "longer than the limit"),

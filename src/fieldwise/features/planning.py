@@ -1,5 +1,6 @@
 """Decide the kind of every column, from what the user declared and what the first rows show."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,20 +70,27 @@ def _infer(table: Table, names: list[str], n_threads: int) -> dict[str, kinds.Ki
     return {name: found.get(name, kinds.Categorical()) for name in names}
 
 
+def _alphabetical(name: str) -> tuple[str, str]:
+    """C2 comes before C10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
+
+
 def plan_kinds(
     table: Table, columns: Mapping[str, Any] | None, fields: Fields | None, exclude: Sequence[str], n_threads: int
 ) -> tuple[dict[str, kinds.Kind], set[str]]:
-    """Every field's kind, in the order of the table's columns, and the names of those that were inferred."""
+    """Every field's kind, and the names of those that were inferred.
+
+    Fields are in order of name, so that the order of a table's columns does not change its model.
+    """
     declared = kinds.kinds_from(columns)
     available = [name for name in table.names if name not in exclude]
     for name, members in _groups(fields, available).items() if fields is not None else ():
         declared[name] = kinds.Vector(source=[m if isinstance(m, str) else available[m] for m in members])
     taken = {table.find(column) for name, kind in declared.items() for column in _columns_taken(name, kind)}
-    own_names = {table.find(name): name for name in declared}
+    own_names = [table.find(name) for name in declared]
     if clash := [name for name in own_names if name in available and name not in taken]:
         raise FieldwiseError(f"{listed(clash)} already names a column. Give the derived field another name.")
     table.match([name for name, kind in declared.items() if isinstance(kind, kinds.Ignore)])
     inferred = _infer(table, [name for name in available if name not in taken], n_threads)
-    in_order = [own_names.get(name, name) for name in available]
     every = declared | inferred
-    return {name: every[name] for name in [*in_order, *declared] if name in every}, set(inferred)
+    return {name: every[name] for name in sorted(every, key=_alphabetical)}, set(inferred)

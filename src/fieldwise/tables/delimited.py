@@ -11,7 +11,7 @@ from typing import TextIO
 import numpy as np
 import polars as pl
 
-from fieldwise.errors import FieldwiseError
+from fieldwise.errors import FieldwiseError, quoted, warn
 from fieldwise.limits import MAX_LINE_LENGTH
 from fieldwise.tables.table import Batch, Table, check_names, read_ahead
 from fieldwise.tables.text import count_byte, encoding_error, open_text, read_chunk, read_line
@@ -84,15 +84,34 @@ class DelimitedFile(Table):
         with open_text(self.path, self.encoding) as file:
             for _ in range(self._lines_before_rows):
                 file.readline()
-            line = self._lines_before_rows + 1
+            line, has_warned = self._lines_before_rows + 1, False
             while chunk := read_chunk(file, self.path):
                 frame, lines, n_lines = self._parse_regular(chunk) or self._parse_any(chunk, file, line)
                 if self.decimal is None:
-                    self.decimal = _decimal_mark(frame.head(2000)) or "."
+                    self.decimal = _decimal_mark(frame.head(2000)) or self._default_mark(frame.head(2000), wanted)
+                if frame.width > 2 and not has_warned and all(frame.null_count().row(0)):
+                    has_warned = self._warn_of_empty_rows(frame, line + lines)
                 columns = {name: frame.to_series(i).alias(name) for name, i in wanted.items()}
                 if len(lines):
                     yield Batch(columns, line + lines, f"{self.path}, line", self.decimal)
                 line += n_lines
+
+    def _default_mark(self, frame: pl.DataFrame, wanted: dict[str, int]) -> str:
+        """A point; but where semicolons separate the cells, points often group thousands."""
+        for name, i in wanted.items() if self.separator == ";" else ():
+            dotted = (column := frame.to_series(i)).filter(column.str.contains(".", literal=True))
+            if len(dotted) and dotted.str.contains(_THOUSANDS).all():
+                raise FieldwiseError(
+                    f"{self.path}, column {quoted(name)}: the point in {quoted(dotted[0])} may group thousands. If it "
+                    "does, save the numbers without it; if not, give --decimal . (decimal= of fieldwise.Files)."
+                )
+        return "."
+
+    def _warn_of_empty_rows(self, frame: pl.DataFrame, lines: np.ndarray) -> bool:
+        empty = lines[frame.select(pl.all_horizontal(pl.all().is_null())).to_series().to_numpy()]
+        if len(empty):
+            warn(f"{self.path}, line {empty[0]} has only empty cells. Such a row is predicted, but never learnt from.")
+        return bool(len(empty))
 
     def _schema(self) -> dict[str, type[pl.String]]:
         return {str(i): pl.String for i in range(len(self._all_names))}

@@ -28,7 +28,7 @@ class Deep(Estimator):
     l2, linear_l2 : the penalties on every vector and on every weight. docs/deep.md has the objective.
     l1 : sets small weights of the linear term to zero.
     dropout : the share of a row's fields, and of hidden units, that each step leaves out.
-    batch_norm : whether each hidden layer is normalised; by default only NFM's are.
+    batch_norm : whether each hidden layer is normalised, as it is by default.
     pooling : how a sequence becomes one vector. By default by attention, if it has a candidate item.
     batch_size : the rows in each step; by default more for more rows.
     device : where to train: "cpu", "cuda", "cuda:1", or by default a GPU where there is one.

@@ -36,7 +36,6 @@ from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver import Solver
 
-_VECTOR_RATE, _WEIGHT_RATE = 200, 100  # AdaGrad's and FTRL's rates, as multiples of Adam's
 _FEWEST_ROWS_TO_NORMALIZE = 8
 _STEPS_TO_SETTLE = 20  # that batch norm's statistics average over
 _LARGEST_SANE_LOSS = 1e4
@@ -69,6 +68,7 @@ class DeepSolver(Solver):
             self.architecture = deep_plan.architecture(problem.encoder, settings)
             self.module_class = option(settings, "network") if settings.model == "custom" else None
         self.batch_size = deep_plan.batch_size(problem, settings)
+        self.table_rate = start.optimizer["table_rate"] if start else deep_plan.table_rate(problem)
         self.schedule = Schedule(ceil(problem.totals.n_rows / self.batch_size), settings.max_epochs)
         self.n_rows = problem.train.n_rows + (start.summary["n_rows"] if start else 0)  # that share the L2 penalty
         self.n_steps = 0
@@ -127,7 +127,7 @@ class DeepSolver(Solver):
         nn.init.constant_(self.network.bias, tables.bias)
         is_small = len(tables.vectors) * train.n_rows <= self.batch_size * train.n_entries
         self.vectors = (Vectors if is_small else LazyVectors)(placed(tables.vectors), placed(tables.vector_squares))
-        rate = _WEIGHT_RATE * settings.learning_rate
+        rate = self.table_rate * settings.learning_rate
         self.weights = Weights(placed(tables.duals), placed(tables.weight_squares), rate, settings.l1)
         self.weights.assign(placed(tables.weights))
 
@@ -208,9 +208,9 @@ class DeepSolver(Solver):
         rate, share = settings.learning_rate * self.rate_share, gradients.n_rows / self.n_rows
         weights, vectors = summed(gradients.weights, gradients.vectors)
         self.layers.step(gradients.layers, rate * self.layers_share)
-        self.vectors.step(vectors, rate * _VECTOR_RATE, share * settings.l2)
+        self.vectors.step(vectors, rate * self.table_rate, share * settings.l2)
         if self.network.body.has_linear:
-            self.weights.step(weights, rate * _WEIGHT_RATE, share * settings.linear_l2)
+            self.weights.step(weights, rate * self.table_rate, share * settings.linear_l2)
         self.n_steps += 1
 
     @torch.no_grad()
@@ -241,6 +241,7 @@ class DeepSolver(Solver):
         return {
             "layers": self.layers.state(),
             "layers_share": max(self.layers_share * self.rate_share, CUT),
+            "table_rate": self.table_rate,
             "duals": array_of(self.weights.duals),
             "weight_squares": array_of(self.weights.squares),
             "vector_squares": array_of(self.vectors.squares),

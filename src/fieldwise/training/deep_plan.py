@@ -86,20 +86,30 @@ def default_crosses(encoder: Encoder) -> dict[str, kinds.Cross]:
     return {name: kinds.Cross(*pair) for pair in pairs if (name := "×".join(pair)) not in taken}
 
 
+def _width(problem: Problem) -> float:
+    """A row's entries. A long list counts as a few, since its values are small."""
+    return min(problem.train.n_entries / problem.train.n_rows, 2 * len(problem.encoder.field_names) + 20)
+
+
+def table_rate(problem: Problem) -> float:
+    """AdaGrad's and FTRL's rate as a multiple of Adam's. The steps of a row's entries add up in its score."""
+    return 200 * min((10 / max(_width(problem), 1)) ** 0.5, 1)
+
+
 def defaults(problem: Problem, settings: Settings) -> dict[str, Any]:
     n_factors = 4 if settings.model == "torch-ffm" else 16
     if (init := option(settings, "init")) is not None:
         n_factors = factorization_for(init, settings)[1].n_factors
-    # The pair term's variance grows with the square of a row's entries, so this keeps its prior about the same.
-    width = min(problem.train.n_entries / problem.train.n_rows, 4 * len(problem.encoder.field_names) + 10)
+    width, n_crosses = _width(problem), len(problem.encoder.pairs) * (settings.model == "widedeep")
     n_steps = ceil(problem.totals.n_rows / batch_size(problem, settings))
-    max_epochs = 100 if problem.valid and settings.early_stopping else min(max(ceil(600 / n_steps), 3), 50)
+    max_epochs = 100 if problem.valid and settings.early_stopping else min(max(ceil(1000 / n_steps), 3), 50)
     return {
         "solver": "adam",
         "n_factors": n_factors,
         "learning_rate": 1e-3,
-        "l2": float(round(np.clip(1.3 * width, 8, 100))),
-        "linear_l2": 5.0 if settings.l2 == AUTO else settings.l2,
+        # The more terms a score has, the smaller each must be expected to be.
+        "l2": float(round(np.clip(1.3 * (width - n_crosses), 8, 100))),
+        "linear_l2": float(round(np.clip(0.3 * width, 3, 30))) if settings.l2 == AUTO else settings.l2,
         "dropout": 0.1,
         "max_epochs": max_epochs,
     }
@@ -142,7 +152,7 @@ def architecture(encoder: Encoder, settings: Settings) -> Architecture:
         n_embedded=n_fields - len(encoder.pairs) * (settings.model == "widedeep"),
         n_factors=int(settings.n_factors),
         hidden_units=[int(width) for width in option(settings, "hidden_units", (256, 128))] if has_layers else [],
-        batch_norm=has_layers and bool(option(settings, "batch_norm", settings.model == "nfm")),
+        batch_norm=has_layers and bool(option(settings, "batch_norm", True)),
         attention=_attention(encoder, settings),
         class_name=option(settings, "network").__name__ if settings.model == "custom" else None,
     )

@@ -186,8 +186,8 @@ def update_ranker(
 ) -> Model:
     """As `fit.update`. All items so far serve as rivals."""
     check_number("forget_after", forget_after, 1, whole=True)
-    changes = {name: value for name, value in changes.items() if value not in (None, AUTO)}
-    settings = replace(Settings(**model.settings | model.chosen), **{"max_epochs": 1} | changes)
+    changes = {"max_epochs": 1} | {name: value for name, value in changes.items() if value not in (None, AUTO)}
+    settings = replace(Settings(**model.settings | model.chosen), **changes)
     if data.trials:
         raise FieldwiseError("Trials do not apply to ranking. Use weights.")
     table, encoder = Positives(data, str(settings.user), str(settings.item)), deepcopy(model.encoder)

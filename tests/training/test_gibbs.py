@@ -110,15 +110,15 @@ def test_the_saved_model_is_close_to_the_mean_of_its_draws(kind):
     assert saved == pytest.approx(mean_of_draws, rel=0.02)
 
 
-def test_probabilities_are_calibrated_with_many_rare_ids():
+def test_with_many_rare_ids_no_other_scale_gives_much_better_probabilities():
     rng = np.random.default_rng(0)
     X = pl.DataFrame({name: [f"id{i}" for i in rng.integers(400, size=9000)] for name in "ab"})
     effects = dict(zip([f"id{i}" for i in range(400)], rng.normal(size=400), strict=True))
     chances = ndtr(sum(X[name].replace_strict(effects).to_numpy() for name in "ab") - 0.5)
     y = rng.random(9000) < chances
     scores = sampler(fw.FMClassifier, max_epochs=100).fit(X[:3000], y[:3000]).decision_function(X[3000:])
-    losses = [log_loss(y[3000:], 1 / (1 + np.exp(-scale * scores))) for scale in (0.8, 1, 1.25)]
-    assert np.argmin(losses) == 1
+    losses = [log_loss(y[3000:], 1 / (1 + np.exp(-scale * scores))) for scale in (1, 0.7, 0.8, 0.9, 1.1)]
+    assert losses[0] < 1.01 * min(losses)
 
 
 def test_weights_trials_and_a_sampling_rate_give_the_true_share():

@@ -39,9 +39,9 @@ def test_linear_regression_has_its_closed_form_posterior():
     chain.noise_variance, chain.means[:], chain.precisions[:] = 2.0, 0.5, 4.0
     draws = draws_of(chain.draw_parameters, lambda: [chain.bias, *chain.design.parameters[:, 0]], 5000)
 
-    inputs, prior = np.column_stack([np.ones(12), matrix]), np.array([0, 4, 4, 4])
+    inputs, prior = np.column_stack([np.ones(12), matrix]), np.array([0.01, 4, 4, 4])
     covariance = np.linalg.inv(inputs.T * weights @ inputs / 2 + np.diag(prior))
-    mean = covariance @ (inputs.T * weights @ targets / 2 + prior * 0.5)
+    mean = covariance @ (inputs.T * weights @ targets / 2 + prior * [0, 0.5, 0.5, 0.5])
     assert_mean_is(draws, mean, 0.05)
     assert_mean_is((draws - mean)[:, None] * (draws - mean)[..., None], covariance, 0.02)
 
@@ -62,7 +62,7 @@ def test_a_pair_of_factors_has_the_posterior_found_by_quadrature(is_regression):
     bias, first, second = (axis.reshape(-1, 1) for axis in np.meshgrid(*[np.linspace(-4.5, 4.5, 61)] * 3))
     scores = bias + first * second * matrix.prod(1)
     fit = -((targets - scores) ** 2) / 2 if is_regression else log_ndtr((2 * targets - 1) * scores)
-    posterior = softmax(fit.sum(1) - (first**2 + second**2)[:, 0] / 2)
+    posterior = softmax(fit.sum(1) - (first**2 + second**2 + 0.01 * bias**2)[:, 0] / 2)
     assert_mean_is(draws, posterior @ np.hstack([bias, first * second, first**2, ndtr(scores[:, :2])]), 0.2)
 
 
@@ -77,10 +77,25 @@ def test_the_prior_and_the_noise_have_the_posterior_found_by_quadrature(has_mean
 
     logs = np.stack(np.meshgrid(*[np.linspace(-4, 4, 50)] * 2), -1).reshape(-1, 2)
     prior, noise = np.exp(logs.T)[..., None, None]
-    covariances = matrix @ (np.eye(6) + has_mean) @ matrix.T / prior + np.diag(1 / weights) / noise + 1e6
+    covariances = matrix @ (np.eye(6) + has_mean) @ matrix.T / prior + np.diag(1 / weights) / noise + 100
     fit = -(np.linalg.slogdet(covariances)[1] + np.linalg.solve(covariances, targets) @ targets) / 2
     hyperprior = stats.gamma.logpdf(np.exp(logs), 0.5, scale=[2 / chain.guesses[0, 0], 2]) + logs
     assert_mean_is(draws, softmax(fit + hyperprior.sum(1)) @ logs, 0.08)
+
+
+def test_the_whole_probit_chain_has_the_posterior_found_by_weighting_draws_from_the_prior():
+    matrix = np.array([[1, 1], [1, 2], [1, -1], [2, 1], [1, 0], [0, 1], [-1, 2], [1, 1.0], [0, 0], [0, 0]])
+    targets = np.array([1, 1, 0, 1, 1, 0, 0, 0, 1, 0.0])
+    chain = chain_on(matrix, targets, np.ones(10), 1, False, has_mean=True)
+    draws = draws_of(chain.step, lambda: [*np.log(chain.precisions[0]), *ndtr(chain.scores[[0, 1, 6, 8]])], 6000)
+
+    rng, n = np.random.default_rng(0), 400_000
+    precisions = rng.gamma(0.5, 2 / chain.guesses[0], (n, 2))
+    weights, factors = ((rng.normal(size=(n, 1, 2)) + rng.normal(size=(n, 2, 2))) / precisions[:, None] ** 0.5).T
+    bias = rng.uniform(-4, 4, (n, 1))
+    scores = bias + weights.T @ matrix.T + factors.prod(0)[:, None] * matrix.prod(1)
+    posterior = softmax(log_ndtr((2 * targets - 1) * scores).sum(1) - 0.01 * bias[:, 0] ** 2 / 2)
+    assert_mean_is(draws, posterior @ np.hstack([np.log(precisions), ndtr(scores[:, [0, 1, 6, 8]])]), 0.3)
 
 
 def test_counted_trials_have_the_posterior_of_one_row_for_each():
@@ -90,7 +105,9 @@ def test_counted_trials_have_the_posterior_of_one_row_for_each():
     draws = draws_of(chain.draw_parameters, lambda: np.append(chain.scores, chain.scores**2), 6000)
     bias, weight = (axis.reshape(-1, 1) for axis in np.meshgrid(*[np.linspace(-4, 4, 200)] * 2))
     scores = bias + weight * [0, 1]
-    posterior = softmax(log_ndtr(scores) @ clicks + log_ndtr(-scores) @ (trials - clicks) - weight[:, 0] ** 2 / 2)
+    posterior = softmax(
+        log_ndtr(scores) @ clicks + log_ndtr(-scores) @ (trials - clicks) - (weight**2 + 0.01 * bias**2)[:, 0] / 2
+    )
     assert_mean_is(draws, posterior @ np.hstack([scores, scores**2]), 0.2)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Real
 from statistics import NormalDist
 
 import numpy as np
@@ -18,7 +17,7 @@ class Intervals:
     """Normal intervals around the prediction. Their variance is the noise's plus that of the kept draws."""
 
     def __init__(self, model: Model, coverage: float) -> None:
-        if not (isinstance(coverage, Real) and 0 < coverage < 1):
+        if not (isinstance(coverage, float | np.floating) and 0 < coverage < 1):
             raise FieldwiseError(f"An interval's coverage must lie between 0 and 1, such as 0.9; got {coverage!r}.")
         posterior = model.extras.get("posterior")
         if posterior is None:
@@ -27,9 +26,10 @@ class Intervals:
             )
         if posterior["updates"] != model.encoder.updates:
             raise FieldwiseError("This model was updated, so its draws no longer give intervals. Fit it again.")
-        self._model, self._draws = model, Factorization.from_state(posterior["draws"])
-        self._noise_variance = posterior["noise_variance"]
-        self._reach = -NormalDist().inv_cdf((1 - float(coverage)) / 2) * model.link.scale
+        self._model: Model = model
+        self._draws: Factorization = Factorization.from_state(posterior["draws"])
+        self._noise_variance: float = posterior["noise_variance"]
+        self._reach: float = -NormalDist().inv_cdf((1 - float(coverage)) / 2) * model.link.scale
 
     def predict(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
         """Shape (rows, 3): the prediction, the lower end and the upper end."""

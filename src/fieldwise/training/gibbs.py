@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, ndtr
+from scipy.special import ndtr
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.features import kinds
@@ -17,7 +16,8 @@ from fieldwise.models.model import Model
 from fieldwise.rows import Rows
 from fieldwise.training.dataset import Dataset, Examples
 from fieldwise.training.gibbs_chain import Chain
-from fieldwise.training.gibbs_design import Design, TrainingDesign, n_lanes
+from fieldwise.training.gibbs_design import Design, TrainingDesign, factorization_of, n_lanes
+from fieldwise.training.gibbs_matching import matching_chances, matching_scores
 from fieldwise.training.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Settings
@@ -63,28 +63,6 @@ def _in_sweep_order(examples: Examples) -> Examples:
     return examples.take(kept[np.argsort(firsts, kind="stable")])
 
 
-def _logistic_map(scores: np.ndarray, chances: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """The slope and offset with which the logistic function of `scores` comes closest to `chances`."""
-    start = np.array([1.6, 0.0])  # σ(1.6 x) ≈ Φ(x); a weak pull towards it settles scores that are all alike
-    line, inputs, pull = start, np.array([scores, np.ones(len(scores))]), 1e-4 * weights.sum(dtype=float)
-    for _ in range(20):  # steps of Newton's method, bounded in length
-        fitted = expit(line[0] * scores + line[1])
-        slope = (inputs * (weights * (fitted - chances))).sum(1) + pull * (line - start)
-        curvature = (inputs[:, None] * (inputs * (weights * fitted * (1 - fitted)))).sum(2) + pull * np.eye(2)
-        step = np.linalg.solve(curvature, slope)
-        line = line - step / max(2 * np.abs(step).max(), 1)
-    return max(float(line[0]), 0.0), float(line[1])
-
-
-def _factorization(biases: Any, parameters: np.ndarray) -> Factorization:
-    """From `parameters` of shape (draws, features, 1 + k)."""
-    n_draws, n_features, width = parameters.shape
-    model = Factorization.zeros(n_features, width - 1, n_draws=n_draws)
-    model.bias[:], model.weights[:] = biases, parameters[..., 0]
-    model.factors[:, :, 0, : width - 1] = parameters[..., 1:]
-    return model
-
-
 class SweepSolver(Solver):
     """What Gibbs sampling and ALS share: all rows in memory, by feature."""
 
@@ -99,9 +77,8 @@ class SweepSolver(Solver):
                 "Fit it again on all of them, or use another solver."
             )
         train, n_features = problem.train, problem.n_features
-        floats = n_lanes(settings.n_factors) * (2 * train.n_rows + 8 * n_features) + self._kept_floats() * n_features
         require_memory(
-            6 * train.n_bytes + 4 * floats,
+            6 * train.n_bytes + 4 * self._floats(train.n_rows, n_features),
             f"The {self.name} solver, on {train.n_rows:,} rows and {n_features:,} features,",
             "Use fewer factors, or the adagrad solver, which reads rows from disk.",
         )
@@ -112,9 +89,9 @@ class SweepSolver(Solver):
         self._valid: Design | None = None
         self._prepare(examples)
 
-    def _kept_floats(self) -> int:
-        """For each feature, beyond those of the chain."""
-        return 0
+    def _floats(self, n_rows: int, n_features: int) -> int:
+        """About the most that it holds at once, beside the rows' entries."""
+        return n_lanes(self.settings.n_factors) * (2 * n_rows + 8 * n_features)
 
     def _prepare(self, examples: Examples) -> None:
         """Set up what a subclass adds to the chain."""
@@ -179,7 +156,7 @@ class ALSSolver(SweepSolver):
         return self._loss(self._valid_predictions(valid), valid.whole)
 
     def scorer(self) -> Factorization:
-        return _factorization(self.chain.bias, self.chain.parameters()[None])
+        return factorization_of(self.chain.bias, self.chain.parameters()[None])
 
     def optimizer(self) -> dict[str, Any]:
         return {}
@@ -199,27 +176,30 @@ class CollapsedGibbsSolver(SweepSolver):
         n_factors = 32 if len(problem.encoder.field_names) <= 12 else 16  # wide rows cost more, and gain less
         return {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": 300}
 
-    def _kept_floats(self) -> int:
-        return 5 * collapsed_rank(self.settings.n_factors)
+    def _floats(self, n_rows: int, n_features: int) -> int:
+        collapsed = n_lanes(collapsed_rank(self.settings.n_factors)) * (2 * n_rows + 9 * n_features)
+        return super()._floats(n_rows, n_features) + collapsed
 
     def _prepare(self, examples: Examples) -> None:
         settings = self.settings
         self.collapse = Collapse(self.chain.energies, collapsed_rank(settings.n_factors), settings.n_threads)
         self._sampled = np.arange(0, len(examples), len(examples) // _CALIBRATION_ROWS + 1)
         self._sample = examples.take(self._sampled)
-        self._n_sweeps = 0
-        # Running means of the predictions: for a sample of the training rows, and for the validation rows.
-        self._means = {"sample": np.zeros(1), "valid": np.zeros(1)}
+        self._examples, self._n_sweeps = examples, 0
+        self._scorer: Factorization | None = None
+        # Running means: of the training rows' scores, and of the predictions for the sample and the validation rows.
+        self._means = {name: np.zeros(1, np.float32) for name in ("scores", "sample", "valid")}
 
     def _average(self, name: str, predictions: np.ndarray) -> np.ndarray:
         self._means[name] = self._means[name] + (predictions - self._means[name]) * (2 / (self._n_sweeps + 1))
         return self._means[name]
 
     def epoch(self, number: int, progress: Progress) -> float:
-        chain, self._n_sweeps = self.chain, number
+        chain, self._n_sweeps, self._scorer = self.chain, number, None
         chain.step(self.settings.random(_STREAM, number))
         parameters = chain.parameters()
         self.collapse.add(chain.bias, parameters[:, 0], parameters[:, 1:], number)
+        self._average("scores", chain.scores)
         progress.advance(self.problem.train.n_rows)
         return self._loss(self._average("sample", self._predictions(chain.scores[self._sampled])), self._sample)
 
@@ -230,13 +210,14 @@ class CollapsedGibbsSolver(SweepSolver):
 
     def scorer(self) -> Factorization:
         """For a classifier, rescaled to give the draws' mean probabilities, which allows for their spread."""
-        mean = self.collapse.mean()
-        if self.problem.is_regression:
-            return mean
-        scores = mean.score(self._sample.rows, self.settings.n_threads)[0]
-        slope, offset = _logistic_map(scores, self._means["sample"], self._sample.weights)
-        mean.factors[:] *= slope**0.5
-        return replace(mean, bias=mean.bias * slope + offset, weights=mean.weights * slope)
+        if self._scorer is None:
+            n_threads, model = self.settings.n_threads, self.collapse.mean()
+            if self.collapse.rank:
+                model = matching_scores(model, self._examples, self._means["scores"], n_threads)
+            if not self.problem.is_regression:
+                model = matching_chances(model, self._sample, self._means["sample"], n_threads)
+            self._scorer = model
+        return self._scorer
 
     def optimizer(self) -> dict[str, Any]:
         """What AdaGrad would have after a pass over the same rows, so that its steps are as careful."""
@@ -274,8 +255,9 @@ class CollapsedGibbsSolver(SweepSolver):
 class GibbsSolver(CollapsedGibbsSolver):
     """A regression also keeps a few draws, evenly spaced over the chain's second half, for intervals."""
 
-    def _kept_floats(self) -> int:
-        return super()._kept_floats() + 3 * N_KEPT_DRAWS * (self.settings.n_factors + 1) * self.problem.is_regression
+    def _floats(self, n_rows: int, n_features: int) -> int:
+        draws = 3 * N_KEPT_DRAWS * (self.settings.n_factors + 1) * n_features
+        return super()._floats(n_rows, n_features) + draws * self.problem.is_regression
 
     def _prepare(self, examples: Examples) -> None:
         super()._prepare(examples)
@@ -294,7 +276,7 @@ class GibbsSolver(CollapsedGibbsSolver):
         if not self._draws:
             return {}
         biases, parameters, noise = (np.array([draw[name] for draw in self._draws]) for name in self._draws[0])
-        draws, updates = _factorization(biases, parameters).state(), self.problem.encoder.updates
+        draws, updates = factorization_of(biases, parameters).state(), self.problem.encoder.updates
         return {"posterior": {"draws": draws, "noise_variance": float(noise.mean()), "updates": updates}}
 
     def state(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.special import ndtr, ndtri
+from scipy.special import log_ndtr, ndtr, ndtri
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.kernels.team import run_each
@@ -15,6 +15,7 @@ from fieldwise.training.gibbs_design import TrainingDesign
 
 _NUMBERS_PER_STREAM = 2**17
 _LARGEST_MARGIN = 30.0  # Φ(−30) is still a float64
+_BIAS_PRECISION = 0.01
 _LINEAR_SHARE, _PAIR_SHARE = 0.5, 0.1  # a first guess of the terms' variances, where the target's is 1
 
 
@@ -112,17 +113,39 @@ class Chain:
         return parameters
 
     def draw_noise(self, rng: np.random.Generator) -> None:
-        if not self.probit:
-            squares = np.square(self.roots * (self.targets - self.scores)).sum(dtype=float)
-            self.noise_variance = float((1 + squares) / rng.chisquare(1 + len(self.targets)))
+        squares = np.square(self.roots * (self.targets - self.scores)).sum(dtype=float)
+        self.noise_variance = float((1 + squares) / rng.chisquare(1 + len(self.targets)))
+
+    def draw_scale(self, probit: Probit, rng: np.random.Generator) -> None:
+        """Metropolis steps that multiply all scores, and the priors with them, by one number.
+
+        Hidden normals and parameters hold each other's scale in place, so that alone they change it very slowly.
+        """
+        margins, powers = probit.signs * self.scores[probit.rows], np.array([2] + [1] * self.design.n_factors)
+
+        def log_density(log_scale: float) -> float:
+            scale, precisions = np.exp(log_scale), self.precisions * np.exp(-log_scale * powers)
+            priors = (np.log(precisions) - self.guesses * precisions).sum() - _BIAS_PRECISION * (scale * self.bias) ** 2
+            return (probit.counts * log_ndtr(scale * margins)).sum() + priors / 2 + log_scale
+
+        log_scale, density = 0.0, log_density(0.0)
+        for step in rng.normal(0, 4 / np.sqrt(probit.counts.sum() + 16), 2):
+            if (proposed := log_density(log_scale + step)) > density - rng.exponential():
+                log_scale, density = log_scale + step, proposed
+        if log_scale:
+            scale = float(np.exp(log_scale))
+            self.design.rescale(scale)
+            self.bias, self.scores = self.bias * scale, self.scores * scale
+            self.means, self.precisions = self.means * scale ** (powers / 2), self.precisions / scale**powers
 
     def draw_parameters(self, rng: np.random.Generator | None) -> None:
         """The bias, weights and factors. Without `rng` each takes its most probable value, which is ALS."""
         residuals = self.probit.residuals(self.scores, rng) if self.probit else self.targets - self.scores
-        weight = self.weights.sum(dtype=float)
-        change = float((self.weights * residuals).sum(dtype=float) / weight)
+        prior = 0 if rng is None else _BIAS_PRECISION * self.noise_variance
+        precision = self.weights.sum(dtype=float) + prior
+        change = float(((self.weights * residuals).sum(dtype=float) - prior * self.bias) / precision)
         if rng is not None:
-            change += rng.normal() * float(np.sqrt(self.noise_variance / weight))
+            change += rng.normal() * float(np.sqrt(self.noise_variance / precision))
         self._fill_noise(rng)
         self.bias += change
         self.design.sweep(
@@ -144,7 +167,10 @@ class Chain:
         run_each(fill, zip(parts, rng.spawn(len(parts)), strict=True), min(self.design.n_threads, len(parts)))
 
     def step(self, rng: np.random.Generator) -> None:
-        self.draw_noise(rng)
+        if self.probit:
+            self.draw_scale(self.probit, rng)
+        else:
+            self.draw_noise(rng)
         self.draw_parameters(rng)
         self.draw_priors(rng)
 

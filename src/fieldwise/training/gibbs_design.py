@@ -17,6 +17,7 @@ from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.simd import Lanes
 from fieldwise.kernels.team import run_each, run_together
 from fieldwise.limits import MAX_FIELDS
+from fieldwise.models.factorization import Factorization
 from fieldwise.rows import Rows, offsets_of, side_by_side
 
 ENTRIES_PER_THREAD = 2**13  # fewer do not pay for a thread, or for a meeting
@@ -28,6 +29,15 @@ def n_lanes(n_factors: int) -> int:
     return _whole_tiles(n_factors + 2)
 
 
+def factorization_of(biases: Any, parameters: np.ndarray) -> Factorization:
+    """From `parameters` of shape (draws, features, 1 + k)."""
+    n_draws, n_features, width = parameters.shape
+    model = Factorization.zeros(n_features, width - 1, n_draws=n_draws)
+    model.bias[:], model.weights[:] = biases, parameters[..., 0]
+    model.factors[:, :, 0, : width - 1] = parameters[..., 1:]
+    return model
+
+
 def _whole_tiles(n: Any) -> Any:
     return -(-n // TILE) * TILE
 
@@ -36,7 +46,7 @@ def _shares(work: np.ndarray, n_parts: int) -> np.ndarray:
     """Bounds that cut items into parts of about equal work, given the running total of work from before the first."""
     middles = (work[:-1] + work[1:]) / 2
     return np.concatenate(
-        [[0], np.searchsorted(middles, np.linspace(*work[[0, -1]], n_parts + 1)[1:-1]), [len(middles)]]
+        [[0], np.searchsorted(middles, np.linspace(work[0], work[-1], n_parts + 1)[1:-1]), [len(middles)]]
     )
 
 
@@ -147,11 +157,18 @@ class TrainingDesign(Design):
             done = stop
         return np.array([*stages, [done] + [self.n_features] * self.n_threads], np.int64)
 
+    def rescale(self, scale: float) -> None:
+        """Multiply every score by `scale`, after `score` and before `sweep`."""
+        factors = np.where(self.is_factor, np.float32(scale**0.5), np.float32(1))
+        self.cache *= factors
+        factors[0] = scale
+        self.table *= factors
+
     def sweep(self, residuals: np.ndarray, means: np.ndarray, precisions: np.ndarray, noise: np.ndarray) -> None:
         """Draw every weight and factor once, after `score`. The `residuals` are multiplied by its roots."""
         self.cache[:, -1] = residuals
-        priors = (np.ascontiguousarray(prior, np.float32) for prior in (means, precisions))
-        sweep = Sweep(self.table, self.cache, self.is_factor, self.groups, *priors, noise)
+        means, precisions = np.ascontiguousarray(means, np.float32), np.ascontiguousarray(precisions, np.float32)
+        sweep = Sweep(self.table, self.cache, self.is_factor, self.groups, means, precisions, noise)
         run_together(partial(self._sweep_features, sweep), self.n_threads)
         for block in self.blocks:
             n_rows = len(block.places) - 1

@@ -100,16 +100,19 @@ def defaults(problem: Problem, settings: Settings) -> dict[str, Any]:
     n_factors = 4 if settings.model == "torch-ffm" else 16
     if (init := option(settings, "init")) is not None:
         n_factors = factorization_for(init, settings)[1].n_factors
-    width, n_crosses = _width(problem), len(problem.encoder.pairs) * (settings.model == "widedeep")
+    # The more terms a score has, the smaller each must be expected to be.
+    width = _width(problem)
+    n_embedded = width - len(problem.encoder.pairs) * (settings.model == "widedeep")
+    l2 = np.clip(1.3 * n_embedded * max(n_embedded / 14, 1), 8, 150)
+    linear_l2 = np.clip(max(0.3 * width, l2 / 5), 3, 30)
     n_steps = ceil(problem.totals.n_rows / batch_size(problem, settings))
     max_epochs = 100 if problem.valid and settings.early_stopping else min(max(ceil(1000 / n_steps), 3), 50)
     return {
         "solver": "adam",
         "n_factors": n_factors,
         "learning_rate": 1e-3,
-        # The more terms a score has, the smaller each must be expected to be.
-        "l2": float(round(np.clip(1.3 * (width - n_crosses), 8, 100))),
-        "linear_l2": float(round(np.clip(0.3 * width, 3, 30))) if settings.l2 == AUTO else settings.l2,
+        "l2": float(round(l2)),
+        "linear_l2": float(round(linear_l2)) if settings.l2 == AUTO else settings.l2,
         "dropout": 0.1,
         "max_epochs": max_epochs,
     }

@@ -10,6 +10,8 @@ import numpy as np
 
 from fieldwise.kernels import ragged
 
+_CACHED_ENTRIES = 2**16  # output that stays in the cache while each part adds to it
+
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
@@ -151,10 +153,11 @@ def side_by_side(parts: Sequence[tuple[Rows, int, int]]) -> Rows:
     offsets = offsets_of(lengths)
     out = _empty_entries(offsets[-1])
     cursors = offsets[:-1].copy()
-    for part, first_feature, first_field in parts:
-        ragged.append_entries(
-            part.offsets, part.features, part.fields, part.values, first_feature, first_field, cursors, *out
-        )
+    step = max(_CACHED_ENTRIES * len(lengths) // max(offsets[-1], 1), 1024)
+    for start in range(0, len(lengths), step):
+        for part, first_feature, first_field in parts:
+            entries = part.offsets[start:], part.features, part.fields, part.values
+            ragged.append_entries(*entries, first_feature, first_field, cursors[start : start + step], *out)
     blocks = tuple(
         replace(block, first_feature=block.first_feature + first_feature, first_field=block.first_field + first_field)
         for part, first_feature, first_field in parts

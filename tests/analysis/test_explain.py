@@ -147,11 +147,11 @@ def test_terms_equal_the_models_equation(kind):
         return brute_force(0, estimator.coef_, estimator.factors_, kept)
 
     expected = {"<bias>": estimator.intercept_} | {name: score(name) for name in fields}
-    for a, b in ("user", "price"), ("user", "tags"), ("price", "tags"):
+    for a, b in ("price", "user"), ("tags", "user"), ("price", "tags"):
         expected[f"{a} × {b}"] = score(a, b) - score(a) - score(b)
     explanation = estimator.explain(X[0], method="terms")
     assert parts_of(explanation, 0) == pytest.approx(expected, abs=1e-9)
-    assert explanation.filter(part="user × tags")["value"].item() == f"{X['user'][0]} × a|b|c"
+    assert explanation.filter(part="tags × user")["value"].item() == f"a|b|c × {X['user'][0]}"
 
 
 @pytest.mark.parametrize("method", ["shapley", "terms"])

@@ -149,12 +149,13 @@ def test_l1_zeroes_the_weights_of_noise():
 
 def test_early_stopping_keeps_the_best_epoch(estimator):
     (X, y), valid = task_for(estimator, 200), task_for(estimator, 300, seed=1)
+    y = np.where(np.arange(200) % 4, y, y[::-1])  # noise to overfit
     estimator.set_params(l2=0.0, learning_rate=0.3, dropout=0.0, max_epochs=100, early_stopping=True).fit(
         X, y, eval_set=valid
     )
     best = int(np.argmin([record["valid_loss"] for record in estimator.history_])) + 1
     assert best < estimator.n_iter_ < 100 and estimator.best_params_["max_epochs"] == best
-    stopped_there = clone(estimator).set_params(max_epochs=best, early_stopping=False).fit(X, y)
+    stopped_there = clone(estimator).set_params(max_epochs=best, early_stopping=False).fit(X, y, eval_set=valid)
     np.testing.assert_array_equal(estimator.factors_, stopped_there.factors_)
 
 

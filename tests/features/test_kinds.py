@@ -227,3 +227,20 @@ def test_counting_is_bounded_and_keeps_what_is_frequent():
 def test_the_quick_way_to_keys_equals_respelling_everything(texts):
     texts = pl.Series([*texts, "7.0", "-7.00", "70", "7.", "False", "7\u00a0"])
     assert canonical_keys(texts)[0].tolist() == keys_of(canonical(texts)).tolist()
+
+
+@given(st.lists(st.text(max_size=30), min_size=1))
+def test_keys_equal_the_hash_written_out(texts):
+    def mix(key):
+        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        key = (key ^ key >> 27) * 0x94D049BB133111EB % 2**64
+        return key ^ key >> 31
+
+    def key_of(text):
+        key = mix(len(data := text.encode()))
+        for start in range(0, len(data), 8):
+            key = mix(key ^ int.from_bytes(data[start : start + 8]))
+        return key
+
+    chunks = pl.concat([pl.Series(texts)[1:], pl.Series(["x" * 20, *texts])], rechunk=False)
+    assert keys_of(chunks).tolist() == [key_of(text) for text in chunks]

@@ -214,7 +214,7 @@ def test_kinds_that_onnx_cannot_compute_are_refused_by_name(tmp_path):
     columns |= {"price": fw.Timestamp(), "price_id": fw.Categorical(source="price")}
     model = fw.FMClassifier(**QUICK, columns=columns).fit(clicks(), "clicked")
     with pytest.raises(
-        fw.FieldwiseError, match=r"'user' is hashed.*'city' is Text.*'price' is a Time.*'past' is a Hist"
+        fw.FieldwiseError, match=r"'city' is Text.*'past' is a Hist.*'price' is a Time.*'user' is hashed"
     ):
         model.export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

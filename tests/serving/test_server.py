@@ -99,7 +99,7 @@ def test_recommend(client, models):
     [
         ("/predict", {"rows": [ROW, ROW | {"price": "cheap"}]}, 422, "row 1, column 'price': 'cheap' is not a number"),
         ("/predict", {"rows": [ROW, ROW | {"price": 1e300}]}, 422, "row 1, column 'price'"),
-        ("/predict", {"rows": [ROW, {"user": "u1"}]}, 422, "row 1 has no column 'item', 'city', 'price', 'tags'"),
+        ("/predict", {"rows": [ROW, {"user": "u1"}]}, 422, "row 1 has no column 'city', 'item', 'price', 'tags'"),
         ("/predict", {"rows": [ROW, ROW | {"city": ["Oslo"]}]}, 422, "row 1, column 'city'"),
         ("/predict", {"rows": [ROW, ROW | {"city": {"name": "Oslo"}}]}, 422, "row 1, column 'city'"),
         ("/predict", {"rows": [ROW, ROW | {"tags": [["a"]]}]}, 422, "row 1, column 'tags'"),
@@ -161,7 +161,7 @@ def test_metrics_count_requests_and_rows(client):
 def test_the_page_lists_the_columns_and_needs_no_other_host(client):
     described = client.get("/openapi.json")
     row = described.json()["components"]["schemas"]["Row"]
-    assert row["required"] == list(ROW)
+    assert row["required"] == sorted(ROW)
     assert [row["properties"][name]["type"][0] for name in ("user", "price", "tags")] == ["string", "number", "array"]
     assert "Oslo" not in described.text
     links = re.findall(r'(?:src|href)="([^"]+)"', client.get("/", follow_redirects=True).text)

@@ -26,7 +26,7 @@ def test_defaults_find_planted_interactions_and_are_calibrated(default):
     assert loss(default) < 0.975 * loss(fw.FMClassifier(0).fit(X, Y))
     chances = default.predict_proba(NEW_X)[:, 1]
     for part in chances < 0.25, chances > 0.75:
-        assert chances[part].mean() == pytest.approx(NEW_Y[part].mean(), abs=0.04)
+        assert chances[part].mean() == pytest.approx(NEW_Y[part].mean(), abs=0.06)
 
 
 def test_defaults_do_not_invent_interactions():

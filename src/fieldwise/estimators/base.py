@@ -137,7 +137,7 @@ class Estimator(BaseEstimator):
 
     @property
     def history_(self) -> list[dict[str, float]]:
-        """Each epoch's losses: log loss for a classifier, RMSE for a regressor."""
+        """Each epoch's losses: log loss for a classifier, RMSE for a regressor, 1 − NDCG in a ranker's validation."""
         return [dict(record) for record in self._model.history]
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import nanoarrow
 import numpy as np
 import polars as pl
 
@@ -15,10 +16,6 @@ from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical
 
 # With fewer one-off values than this, a shared feature for them would learn too little to be worth their own.
 _ENOUGH_SINGLES = 20
-_JOINED, _LENGTHS = (
-    pl.first().str.join("").cast(pl.Binary).alias("text"),
-    pl.first().str.len_bytes().implode().alias("n"),
-)
 _STARTS_A_WORD = np.array(
     [any(word[:1] == chr(byte).lower() for word in MISSING_MARKERS + BOOLEANS) for byte in range(256)]
 )
@@ -33,13 +30,9 @@ class Growth:
     budget: int = 2**22  # values that each vocabulary may hold on trial, below their minimum count
 
 
-def _packed(texts: pl.Series) -> tuple[np.ndarray, np.ndarray]:
-    joined, lengths = texts.to_frame().select_seq(_JOINED, _LENGTHS).get_columns()
-    return np.frombuffer(joined.item(), np.uint8), lengths.item().to_numpy(writable=True)
-
-
 def texts_state(texts: pl.Series) -> dict[str, np.ndarray]:
-    return dict(zip(("text", "lengths"), _packed(texts), strict=True))
+    joined = texts.str.join("").cast(pl.Binary).item()
+    return {"text": np.frombuffer(joined, np.uint8), "lengths": texts.str.len_bytes().to_numpy()}
 
 
 def texts_from(state: dict[str, Any]) -> pl.Series:
@@ -47,11 +40,22 @@ def texts_from(state: dict[str, Any]) -> pl.Series:
     return pl.Series([text[a:b].decode() for a, b in pairwise(offsets)], dtype=pl.String)
 
 
+def _hashed(texts: pl.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's key, and whether `canonical` might change it. The kernel reads Polars' own memory."""
+    keys, is_doubtful, done = np.empty(len(texts), np.uint64), np.empty(len(texts), bool), 0
+    for chunk in filter(len, nanoarrow.c_array_stream(texts)):
+        if chunk.schema.format != "vu" or chunk.null_count:
+            raise TypeError("keys need string views without nulls")
+        views = np.frombuffer(chunk.view().buffer(1), np.uint8)[16 * chunk.offset :]
+        buffers, part = np.array(chunk.buffers[2:-1], np.int64) - views.ctypes.data, np.s_[done : done + len(chunk)]
+        hashing.hash_views(views, buffers, _STARTS_A_WORD, keys[part], is_doubtful[part])
+        done += len(chunk)
+    return keys, is_doubtful
+
+
 def keys_of(texts: pl.Series) -> np.ndarray:
     """A stable 64-bit key for each text. There must be no nulls."""
-    keys = np.empty(len(texts), np.uint64)
-    hashing.hash_texts(*_packed(texts), keys)
-    return keys
+    return _hashed(texts)[0]
 
 
 def canonical_keys(texts: pl.Series, known: KeyIndex | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -59,9 +63,7 @@ def canonical_keys(texts: pl.Series, known: KeyIndex | None = None) -> tuple[np.
 
     Texts whose keys are `known` are canonical already.
     """
-    packed, keys, is_doubtful = _packed(texts), np.empty(len(texts), np.uint64), np.empty(len(texts), bool)
-    hashing.hash_texts(*packed, keys)
-    hashing.mark_doubtful(*packed, _STARTS_A_WORD, is_doubtful)
+    keys, is_doubtful = _hashed(texts)
     doubtful = np.flatnonzero(is_doubtful)
     if known and len(doubtful):
         doubtful = doubtful[known.find(keys[doubtful]) < 0]

@@ -40,30 +40,36 @@ def hash_text(byte: Any, length: int) -> np.uint64:
     return key
 
 
-@kernel
-def hash_texts(text: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> None:
-    """A key for each of the strings that lie end to end in `text`."""
-    byte = address(text, 0)
-    for i in range(len(lengths)):
-        length = int(lengths[i])
-        keys[i] = hash_text(byte, length)
-        byte = address(byte, length)
+@inline
+def _is_doubtful(byte: Any, length: int, starts_a_word: np.ndarray) -> bool:
+    """Whether a string might have outer space, end in ".0", or be one of some words of up to 5 bytes."""
+    first, last, end = byte[0], byte[length - 1], length - 1
+    while byte[end] == _ZERO and end:
+        end -= 1
+    is_word = (length <= 5) & starts_a_word[first] & ((last < _ZERO) | (last > _ZERO + 9))
+    return is_word | (byte[end] == _DOT) | (first <= 32) | (last <= 32) | ((first | last) >= 128)
 
 
 @kernel
-def mark_doubtful(text: np.ndarray, lengths: np.ndarray, starts_a_word: np.ndarray, doubtful: np.ndarray) -> None:
-    """Mark the strings that might have outer space, end in ".0", or be one of some words of up to 5 bytes."""
-    byte = address(text, 0)
-    for i in range(len(lengths)):
-        length = int(lengths[i])
-        doubtful[i] = False
-        if length:
-            first, last, end = byte[0], byte[length - 1], length - 1
-            while end and byte[end] == _ZERO:
-                end -= 1
-            is_word = length <= 5 and starts_a_word[first] and not _ZERO <= last <= _ZERO + 9
-            doubtful[i] = is_word or byte[end] == _DOT or not (32 < first < 128 and 32 < last < 128)
-        byte = address(byte, length)
+def hash_views(
+    views: np.ndarray, buffers: np.ndarray, starts_a_word: np.ndarray, keys: np.ndarray, doubtful: np.ndarray
+) -> None:
+    """A key for each of Arrow's 16-byte string views, whose data buffers start `buffers` bytes after `views`.
+
+    A view is four int32: the length, then up to 12 bytes of text, or else a prefix, a buffer and an offset in it.
+    """
+    start, number = address(views, 0), address(views.view(np.int32), 0)
+    for i in range(len(keys)):
+        length = int(number[4 * i])
+        byte = address(start, 16 * i + 4 if length <= 12 else buffers[number[4 * i + 2]] + number[4 * i + 3])
+        if 0 < length <= 8:  # `hash_text`, without a branch on the length
+            word = np.uint64(0)
+            for position in range(8):
+                word = word << np.uint64(8) | np.uint64(byte[position])
+            keys[i] = mix(mix(np.uint64(length)) ^ word >> np.uint64(64 - 8 * length))
+        else:
+            keys[i] = hash_text(byte, length)
+        doubtful[i] = length > 0 and _is_doubtful(byte, length, starts_a_word)
 
 
 @inline

@@ -19,6 +19,7 @@ from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
 from fieldwise.models.scorer import Scorer
 from fieldwise.rows import Rows
+from fieldwise.tables.sources import is_sparse_matrix
 
 _SHORT_LIST = 10_000  # A longer list is scored in parts, on several threads.
 
@@ -106,7 +107,7 @@ def _is_one_row(data: dict) -> bool:
 
 def score_if_records(model: Model, data: Any) -> np.ndarray | None:
     """The scores of one dict or of a short list of them; None for any other data."""
-    if isinstance(data, dict):
+    if isinstance(data, dict) and not is_sparse_matrix(data):
         if not _is_one_row(data):
             return None
         records = [data if type(data) is dict else dict(data)]

@@ -131,7 +131,7 @@ class DelimitedFile(Table):
             n_separators -= sum(frame.select(pl.all().str.count_matches(self.separator, literal=True).sum()).row(0))
         if len(frame) != n_lines or n_separators != n_lines * (width - 1):
             return None
-        return frame, np.arange(n_lines), n_lines
+        return frame.rechunk(), np.arange(n_lines), n_lines
 
     def _parse_any(self, chunk: str, file: TextIO, first_line: int) -> tuple[pl.DataFrame, np.ndarray, int]:
         """The csv module, which knows its line, and reads on when the chunk ends inside quotes."""

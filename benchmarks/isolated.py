@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-_NAMESPACES = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+_NAMESPACES = "setpriv --pdeathsig KILL unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc"
 # The shell stays as process 1, where it reaps orphans.
 _SET_UP = 'ip link set lo up && mount --bind "$HOME/resolv.conf" /etc/resolv.conf && "$@"; exit $?'
 _SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
@@ -26,7 +26,9 @@ def run(command: Sequence[Any], **options: Any) -> subprocess.CompletedProcess:
         Path(home, "resolv.conf").write_text("nameserver 127.0.0.1\n")
         environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         environment |= _SETTINGS | {"HOME": home, "RAY_TMPDIR": home, "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
-        return subprocess.run([*_NAMESPACES, "sh", "-c", _SET_UP, "sh", *map(str, command)], env=environment, **options)
+        return subprocess.run(
+            [*_NAMESPACES.split(), "sh", "-c", _SET_UP, "sh", *map(str, command)], env=environment, **options
+        )
 
 
 def obstacle() -> str | None:

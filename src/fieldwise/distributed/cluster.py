@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def connected(address: str | None, n_workers: int, n_jobs: int | None) -> Iterat
         options |= {"num_cpus": n_cpus, "include_dashboard": False}
     try:
         ray.init(address or "local", **options)
-    except (ConnectionError, ValueError) as error:
+    except (ConnectionError, RuntimeError, ValueError) as error:
         if address is None:
             raise
         raise FieldwiseError(
@@ -42,7 +43,8 @@ def connected(address: str | None, n_workers: int, n_jobs: int | None) -> Iterat
             "Give its head as HOST:PORT, or 'auto' on one of its machines."
         ) from None
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # Ray prints its warnings.
+            yield
     finally:
         ray.shutdown()
 

@@ -105,8 +105,8 @@ class ParallelSolver(DeepSolver, _ValidatesTogether):
 
     def _no_gradients(self) -> Gradients:
         none, zero = torch.zeros(0, dtype=torch.int64, device=self.device), torch.zeros((), device=self.device)
-        slopes = (Slopes(none, table.read(none)) for table in (self.weights, self.vectors))
-        return Gradients(list(map(torch.zeros_like, self.layers.parameters)), *slopes, 0, zero, zero)
+        weights, vectors = (Slopes(none, table.read(none)) for table in (self.weights, self.vectors))
+        return Gradients(list(map(torch.zeros_like, self.layers.parameters)), weights, vectors, 0, zero, zero)
 
     def gradients(self, batch: Any) -> Gradients:
         own = self._no_gradients() if batch is None else super().gradients(batch)

@@ -29,6 +29,7 @@ from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import Settings
 
 _SECONDS_BETWEEN_COUNTS = 0.5
+_SECONDS_TO_ABORT = 60
 
 
 class _Relay(Progress):
@@ -87,25 +88,23 @@ class _Job:
             self.queue.put(("model", model.state()))
 
 
-class _Launcher:
-    """Ray Train's `fit` blocks, so it runs here while the driver shows progress. Its workers end with this actor."""
+def _launch(job: _Job, n_workers: int) -> None:
+    """Ray Train's `fit` blocks, so it runs as a task while the driver shows progress."""
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train.torch import TorchTrainer
 
-    def run(self, job: _Job, n_workers: int) -> None:
-        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
-        from ray.train.torch import TorchTrainer
-
-        scaling = ScalingConfig(
-            num_workers=n_workers,
-            use_gpu=job.device == "cuda",
-            resources_per_worker={"CPU": job.settings.n_threads} | ({"GPU": 1} if job.device == "cuda" else {}),
-        )
-        # Nothing is stored there: the checkpoint is the fit's own file.
-        with tempfile.TemporaryDirectory() as storage:
-            run = RunConfig(storage_path=storage, failure_config=FailureConfig(max_failures=RESTARTS))
-            try:
-                TorchTrainer(lambda: job.run(), scaling_config=scaling, run_config=run).fit()
-            except TrainingFailedError as error:
-                raise FieldwiseError(f"Ray Train gave up after {RESTARTS} restarts. Ray says: {error}") from None
+    scaling = ScalingConfig(
+        num_workers=n_workers,
+        use_gpu=job.device == "cuda",
+        resources_per_worker={"CPU": job.settings.n_threads} | ({"GPU": 1} if job.device == "cuda" else {}),
+    )
+    # Nothing is stored there: the checkpoint is the fit's own file.
+    with tempfile.TemporaryDirectory() as storage:
+        run = RunConfig(storage_path=storage, failure_config=FailureConfig(max_failures=RESTARTS))
+        try:
+            TorchTrainer(lambda: job.run(), scaling_config=scaling, run_config=run).fit()
+        except TrainingFailedError as error:
+            raise FieldwiseError(f"Ray Train gave up after {RESTARTS} restarts. Ray says: {error}") from None
 
 
 def _device(settings: Settings, n_workers: int) -> str:
@@ -153,15 +152,17 @@ def fit_on_workers(
     n_threads: int,
 ) -> Model:
     device = _device(settings, n_workers)
-    remote: Any = ray.remote(num_cpus=0)(_Launcher)
     # Beside the driver, the one machine whose loss a fit does not outlive.
-    here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
-    queue, launcher = Queue(actor_options={"num_cpus": 0} | here), remote.options(**here).remote()
+    here: Any = {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+    queue = Queue(actor_options=here)
+    job = _Job(data, replace(settings, n_jobs=n_threads), valid, positive, device, Path.cwd(), queue)
+    running = ray.remote(max_calls=1, max_retries=0, **here)(_launch).remote(job, n_workers)
     try:
-        job = _Job(data, replace(settings, n_jobs=n_threads), valid, positive, device, Path.cwd(), queue)
-        model = _follow(queue, launcher.run.remote(job, n_workers), progress)
+        model = _follow(queue, running, progress)
     finally:
-        ray.kill(launcher)
+        # Ray Train takes this for Ctrl-C, and frees its CPUs. If it were killed, they would stay reserved.
+        ray.cancel(running, recursive=False)
+        ray.wait([running], timeout=_SECONDS_TO_ABORT)
         queue.shutdown(force=True)
     if isinstance(model.scorer, NetworkScorer):
         model.scorer.module_class = option(settings, "network")

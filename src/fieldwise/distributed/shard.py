@@ -44,6 +44,9 @@ class PlacedPiece(Piece):
     worker: int
 
 
+Encoded = tuple[list[PlacedPiece], list[PlacedPiece], Totals, bytes]  # kept, held out, their totals and a digest
+
+
 @dataclass(frozen=True)
 class Holding:
     """One worker's pieces of a data set, and the scaling to read them with."""
@@ -82,7 +85,7 @@ class Shard:
     def __init__(self, worker: int, n_workers: int, n_threads: int) -> None:
         self.worker, self.n_workers, self.n_threads = worker, n_workers, n_threads
         self._store = Store()
-        self._encoded: list[tuple[list[Piece], list[Piece], Totals, bytes]] = []
+        self._encoded: list[Encoded] = []
         self._replica: Replica | None = None
 
     def _own(self, settings: Settings) -> Settings:
@@ -114,7 +117,7 @@ class Shard:
 
     def encode(
         self, data: Labelled, table: int, encoder: Encoder, target: Target, split: Split | None, settings: Settings
-    ) -> tuple[list[Piece], list[Piece], Totals, bytes]:
+    ) -> Encoded:
         """Keep the fit's table of that number, once. A replacement makes the same pieces from the same calls."""
         if table > len(self._encoded):
             raise WorkerLost
@@ -170,7 +173,7 @@ class Shard:
     ) -> None:
         """Take up the parameters in `state`, or those that every solver starts with."""
         self._replica = None  # freed before its successor is made
-        self._train, self._valid, self._rounds = self.dataset(train), self.dataset(valid), iter(())
+        self._train, self._valid = self.dataset(train), self.dataset(valid)
         solver = gradient_solver(problem, self._own(settings))
         if state:
             solver.restore(state)

@@ -12,6 +12,7 @@ from support import QUICK, raw_scores
 
 import fieldwise as fw
 from fieldwise.analysis import recommender
+from fieldwise.analysis.recommend_vectors import user_vectors
 from fieldwise.training.interactions import Interactions, sets_of
 from fieldwise.training.ranking_lists import best_items
 
@@ -263,7 +264,7 @@ def test_mistakes_are_named(model, options, message):
 
 def test_only_an_fm_has_vectors_and_id_columns_are_checked_before_the_fit():
     with pytest.raises(fw.FieldwiseError, match="vectors only in an FM"):
-        fitted(MODELS["ffm"]()).user_vectors()
+        user_vectors(fitted(MODELS["ffm"]())._model, None, None, None, 1)
     for ids, message in (({"user": "user"}, "Name both"), ({"user": "who", "item": "item"}, "no column 'who'")):
         with pytest.raises(fw.FieldwiseError, match=message):
             fitted(fw.FMRegressor(**ids))

@@ -17,7 +17,7 @@ SETTINGS = [field.name for field in fields(Settings) if field.name != "options"]
 ROLES = ["target", "weight", "trials", "positive"]
 READING = ["separator", "encoding", "header", "decimal"]
 OPTIONS = ["hidden_units", "batch_size", "batch_norm", "pooling", "device", "init", "loss"]
-_KEYS = [*ROLES, *SETTINGS, *OPTIONS, *READING]
+KEYS = [*ROLES, *SETTINGS, *OPTIONS, *READING]
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -25,8 +25,8 @@ def read_config(path: Path) -> dict[str, Any]:
         config = tomllib.loads(path.read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeError) as error:
         raise FieldwiseError(f"{path} is not TOML in UTF-8: {error}.") from None
-    if unknown := [key for key in config if key not in _KEYS]:
-        raise FieldwiseError(f"{path}: {listed(unknown)} is not a setting. The settings are {', '.join(_KEYS)}.")
+    if unknown := [key for key in config if key not in KEYS]:
+        raise FieldwiseError(f"{path}: {listed(unknown)} is not a setting. The settings are {', '.join(KEYS)}.")
     for key in (
         "target",
         "weight",
@@ -63,7 +63,7 @@ def config_text(model: Model) -> str:
     config |= {"positive": target.labels[1]} if target.labels and not target.trials else {}  # type: ignore[dict-item]
     for name, value in (model.settings | model.settings["options"] | model.chosen).items():
         if (
-            name in _KEYS
+            name in KEYS
             and name not in ("columns", "fields")
             and (name == "model" or value != getattr(defaults, name, None))
         ):

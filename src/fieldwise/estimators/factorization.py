@@ -10,6 +10,7 @@ import numpy as np
 
 from fieldwise.analysis.intervals import Intervals
 from fieldwise.estimators.base import Estimator
+from fieldwise.estimators.recommending import HasVectors
 from fieldwise.estimators.supervised import Classifier, Regressor
 from fieldwise.models.factorization import Factorization
 from fieldwise.training.settings import thread_count
@@ -122,12 +123,12 @@ class FactorizationMachine(WithFactors):
         self.verbose = verbose
 
 
-class FMClassifier(Classifier, FactorizationMachine):
+class FMClassifier(Classifier, HasVectors, FactorizationMachine):
     __doc__ = f"A factorization machine for two labels.\n{FactorizationMachine.__doc__}"
     _model_name = "fm"
 
 
-class FMRegressor(Regressor, FactorizationMachine):
+class FMRegressor(Regressor, HasVectors, FactorizationMachine):
     __doc__ = f"A factorization machine for numbers.\n{FactorizationMachine.__doc__}"
     _model_name = "fm"
 

@@ -12,13 +12,13 @@ from fieldwise.analysis.ranking_metrics import evaluate_ranker
 from fieldwise.estimators.explaining import Explains
 from fieldwise.estimators.exporting import Exports
 from fieldwise.estimators.factorization import Auto, WithFactors
-from fieldwise.estimators.recommending import Recommends
+from fieldwise.estimators.recommending import HasVectors, Recommends
 from fieldwise.estimators.scoring import Ranks
 from fieldwise.training.ranking import fit_ranker, labelled_like, update_ranker
 from fieldwise.training.settings import thread_count
 
 
-class FMRanker(Explains, Exports, Ranks, Recommends, WithFactors):
+class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors):
     """A factorization machine that learns, from what users chose, which items to list first.
 
     Parameters

@@ -52,10 +52,14 @@ class Recommends(Estimator):
             n_threads=thread_count(self.n_jobs),
         )
 
+
+class HasVectors(Estimator):
+    """For an FM, whose score is an inner product of the user's side and the item's."""
+
     def similar_items(
         self, items: Any = None, top: int = 10, *, candidates: Any = None, keep: Sequence[str] = ()
     ) -> pl.DataFrame:
-        """For an FM, each item's `top` nearest others: the item, "similar", "rank" and "score", their cosine."""
+        """Each item's `top` nearest others: the item, "similar", "rank" and "score", their cosine."""
         from fieldwise.analysis.recommend_vectors import similar_items
 
         return similar_items(self._model, items, top, candidates, keep, thread_count(self.n_jobs))
@@ -63,13 +67,13 @@ class Recommends(Estimator):
     def user_vectors(
         self, users: Any = None, *, context: Mapping[str, Any] | None = None, seen: Any = None
     ) -> pl.DataFrame:
-        """For an FM, each user and its "vector", whose inner product with an item's is the raw score."""
+        """Each user and its "vector", whose inner product with an item's is the raw score."""
         from fieldwise.analysis.recommend_vectors import user_vectors
 
         return user_vectors(self._model, users, context, seen, thread_count(self.n_jobs))
 
     def item_vectors(self, items: Any = None) -> pl.DataFrame:
-        """For an FM, each item and its "vector", for an index that finds the largest inner products."""
+        """Each item and its "vector", for an index that finds the largest inner products."""
         from fieldwise.analysis.recommend_vectors import item_vectors
 
         return item_vectors(self._model, items, thread_count(self.n_jobs))

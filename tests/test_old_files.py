@@ -1,0 +1,79 @@
+"""A model file of every format version and family still opens, predicts the same, and goes on learning.
+
+`python tests/test_old_files.py` adds the files that the current version lacks. Never replace one.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from estimator_suite import every_kind
+from support import QUICK, clicks, raw_scores
+
+import fieldwise as fw
+from fieldwise.cli.app import run
+from fieldwise.models.archive import FORMAT_VERSION
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SPARSE_ROWS = "1 0:0:1 1:1:2\n0 0:0:1 0:2:1 1:1:1\n"
+SPARSE = ("sparse", "imported")
+
+
+def rows_for(path):
+    return path.with_name("rows.ffm" if path.stem in SPARSE else "rows.parquet")
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.fw")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_an_old_file_opens_whole(path):
+    model, rows = fw.load(path), rows_for(path)
+    np.testing.assert_allclose(raw_scores(model, rows), json.loads(path.with_suffix(".json").read_text()), atol=1e-4)
+    assert len(model.explain(rows, top=1))
+    if path.stem == "gibbs":
+        assert (np.diff(model.predict_interval(rows)) > 0).all()
+    if path.stem == "ranker":
+        assert len(model.recommend("u1", 3)) == 3
+    if path.stem != "imported":
+        before = raw_scores(model, rows)
+        assert (raw_scores(model.partial_fit(rows), rows) != before).any()
+
+
+def test_the_current_version_has_fixtures():
+    assert len(list(FIXTURES.glob(f"v{FORMAT_VERSION}/*.fw"))) >= 8
+
+
+def add_fixtures(folder):
+    folder.mkdir(exist_ok=True)
+    table, columns = every_kind(clicks(60).drop("score"))
+    if not (folder / "rows.parquet").exists():
+        table.head(8).write_parquet(folder / "rows.parquet")
+        (folder / "rows.ffm").write_text(SPARSE_ROWS)
+    small, deep = (
+        table.select("user", "item", "price", "clicked"),
+        {"n_factors": 2, "hidden_units": [4], "max_epochs": 2},
+    )
+    fits = {
+        "fm": (fw.FMClassifier(**QUICK, columns=columns), table),
+        "ffm": (fw.FFMRegressor(**QUICK, solver="ftrl"), small),
+        "sparse": (fw.FFMClassifier(**QUICK), folder / "rows.ffm"),
+        "gibbs": (fw.FMRegressor(2, solver="gibbs", max_epochs=8), small),
+        "ranker": (fw.FMRanker(**QUICK, user="user", item="item"), small),
+        "deepfm": (fw.DeepFMClassifier(**deep, columns=columns), table),
+        "widedeep": (fw.WideDeepRegressor(**deep), small),
+    }
+    for name in (*fits, "imported"):
+        if (path := folder / f"{name}.fw").exists():
+            continue
+        if name == "imported":
+            (text := folder / "xlearn.txt").write_text("bias: 0.1\ni_0: 0.2\ni_1: 0.3\nv_0: 0.5\nv_1: 2\n")
+            run(["import", str(text), "--from", "xlearn", "--task", "classification", "-o", str(path)])
+            text.unlink()
+        else:
+            model, rows = fits[name]
+            model.fit(rows, "clicked" if isinstance(rows, pl.DataFrame) else None).save(path)
+        path.with_suffix(".json").write_text(json.dumps(raw_scores(fw.load(path), rows_for(path)).tolist()) + "\n")
+
+
+if __name__ == "__main__":
+    add_fixtures(FIXTURES / f"v{FORMAT_VERSION}")

@@ -37,7 +37,7 @@ class Deep(Estimator):
     """
 
     def _keep_parameters(self, given: dict[str, Any]) -> None:
-        vars(self).update({name: value for name, value in given.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in given.items() if name != "self"})
 
     def _settings(self, **changes: Any) -> Settings:
         settings = super()._settings(**changes)

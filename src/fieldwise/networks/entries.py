@@ -46,7 +46,7 @@ class TensorRows:
 
     def __init__(self, rows: Rows, n_fields: int, device: torch.device | str = "cpu") -> None:
         def placed(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(np.require(array, requirements="CW")).to(device)
+            return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
 
         rows = rows.flat()
         self.n_rows, self.n_fields = len(rows), n_fields

@@ -5,7 +5,9 @@ Vectors support `+`, `-`, `*` and `/`, with each other and with scalars.
 """
 
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -42,6 +44,9 @@ class _LanesType(types.Opaque):
 class _VectorType(types.Type):
     def __init__(self, count: int) -> None:
         self.count = count
+        self.part = count & -count  # LLVM keeps a vector in registers only if its length is a power of two
+        self.n_parts = count // self.part
+        self.part_type = ir.VectorType(_FLOAT, self.part)
         super().__init__(f"Vector({count})")
 
 
@@ -53,23 +58,35 @@ unbox(_LanesType)(lambda _type, _object, c: NativeValue(c.context.get_dummy_valu
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: _VectorType) -> None:
-        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.count))
+        super().__init__(manager, vector, ir.ArrayType(vector.part_type, vector.n_parts))
 
 
 def _count(lanes: Any) -> int:
     return lanes.count if isinstance(lanes, _LanesType) else lanes.literal_value
 
 
-def _shuffle(builder: Any, vector: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(picks)), picks))
+def _shuffle(builder: Any, first: Any, second: Any, picks: Iterable[int]) -> Any:
+    lanes = list(picks)
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT32, len(lanes)), lanes))
 
 
-def _broadcast(context: Any, builder: Any, value: Any, kind: Any, count: int) -> Any:
+def _halved(builder: Any, part: Any) -> list[Any]:
+    half = part.type.count // 2
+    return [_shuffle(builder, part, part, range(first, first + half)) for first in (0, half)]
+
+
+def _parts(context: Any, builder: Any, value: Any, kind: Any, vector: _VectorType) -> list[Any]:
+    """Those of a vector, or of a scalar in every lane."""
     if isinstance(kind, _VectorType):
-        return value
+        return cgutils.unpack_tuple(builder, value)
     scalar = context.cast(builder, value, kind, types.float32)
     first = builder.insert_element(ir.Constant(ir.VectorType(_FLOAT, 1), None), scalar, _INT32(0))
-    return _shuffle(builder, first, [0] * count)
+    return [_shuffle(builder, first, first, [0] * vector.part)] * vector.n_parts
+
+
+def _places(builder: Any, pointer: Any, vector: _VectorType) -> list[Any]:
+    start = builder.bitcast(pointer, vector.part_type.as_pointer())
+    return [builder.gep(start, [_INT32(part)]) for part in range(vector.n_parts)]
 
 
 @intrinsic
@@ -98,24 +115,27 @@ def address(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def zeros(_: Any, lanes: Any) -> Any:
-    count = _count(lanes)
-    return _VectorType(count)(lanes), lambda *_: ir.Constant(ir.VectorType(_FLOAT, count), None)
+    vector = _VectorType(_count(lanes))
+    return vector(lanes), lambda context, *_: context.get_constant_null(vector)
 
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, pointer: Any, lanes: Any) -> Any:
-    count = _count(lanes)
+    vector = _VectorType(_count(lanes))
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.bitcast(args[0], ir.VectorType(_FLOAT, count).as_pointer()), align=4)
+        return cgutils.pack_array(
+            builder, [builder.load(place, align=4) for place in _places(builder, args[0], vector)]
+        )
 
-    return _VectorType(count)(pointer, lanes), build
+    return vector(pointer, lanes), build
 
 
 @intrinsic
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=4)
+        for part, place in zip(cgutils.unpack_tuple(builder, args[1]), _places(builder, args[0], vector), strict=True):
+            builder.store(part, place, align=4)
 
     return types.void(pointer, vector), build
 
@@ -129,8 +149,9 @@ def doubled(_: Any, lanes: Any) -> Any:
 @intrinsic
 def join(_: Any, low: Any, high: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        picks = list(range(2 * low.count))
-        return builder.shuffle_vector(*args, ir.Constant(ir.VectorType(_INT32, len(picks)), picks))
+        parts = [part for half in args for part in cgutils.unpack_tuple(builder, half)]
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        return cgutils.pack_array(builder, [_shuffle(builder, *pair, range(2 * low.part)) for pair in pairs])
 
     return _VectorType(2 * low.count)(low, low), build
 
@@ -140,8 +161,9 @@ def halves(_: Any, vector: Any) -> Any:
     count = vector.count // 2
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        parts = [_shuffle(builder, args[0], list(range(first, first + count))) for first in (0, count)]
-        return context.make_tuple(builder, signature.return_type, parts)
+        parts = [half for part in cgutils.unpack_tuple(builder, args[0]) for half in _halved(builder, part)]
+        both = [cgutils.pack_array(builder, own) for own in (parts[: vector.n_parts], parts[vector.n_parts :])]
+        return context.make_tuple(builder, signature.return_type, both)
 
     return types.UniTuple(_VectorType(count), 2)(vector), build
 
@@ -151,7 +173,7 @@ def spread(_: Any, scalar: Any, lanes: Any) -> Any:
     """The scalar in every lane."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _broadcast(context, builder, args[0], scalar, lanes.count)
+        return cgutils.pack_array(builder, _parts(context, builder, args[0], scalar, signature.return_type))
 
     return _VectorType(lanes.count)(scalar, lanes), build
 
@@ -161,15 +183,10 @@ def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes, added in halves: the order is the same on every CPU."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes, count = args[0], vector.count
-        while count % 2 == 0:
-            count //= 2
-            low = _shuffle(builder, lanes, list(range(count)))
-            lanes = builder.fadd(low, _shuffle(builder, lanes, list(range(count, 2 * count))))
-        result = builder.extract_element(lanes, _INT32(0))
-        for lane in range(1, count):
-            result = builder.fadd(result, builder.extract_element(lanes, _INT32(lane)))
-        return result
+        lanes = reduce(builder.fadd, cgutils.unpack_tuple(builder, args[0]))
+        while lanes.type.count > 1:
+            lanes = builder.fadd(*_halved(builder, lanes))
+        return builder.extract_element(lanes, _INT32(0))
 
     return types.float32(vector), build
 
@@ -199,10 +216,12 @@ def _lower_arithmetic(python_operator: Any, instruction: str) -> None:
     @lower_builtin(python_operator, _VectorType, types.Number)
     @lower_builtin(python_operator, types.Number, _VectorType)
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        count = signature.return_type.count
-        left = _broadcast(context, builder, args[0], signature.args[0], count)
-        right = _broadcast(context, builder, args[1], signature.args[1], count)
-        return getattr(builder, instruction)(left, right, flags=("contract",))  # allows fused multiply-add
+        vector, operate = signature.return_type, getattr(builder, instruction)
+        left, right = (_parts(context, builder, *operand, vector) for operand in zip(args, signature.args, strict=True))
+        # "contract" allows fused multiply-add.
+        return cgutils.pack_array(
+            builder, [operate(a, b, flags=("contract",)) for a, b in zip(left, right, strict=True)]
+        )
 
 
 _lower_arithmetic(operator.add, "fadd")

@@ -25,8 +25,8 @@ def sent(value):
 class Remote(Crew):
     """Shares no memory with its shards. `lose` is asked before each call whether to replace the worker."""
 
-    def __init__(self, size, lose=lambda worker, method: False):
-        super().__init__(size)
+    def __init__(self, size, lose=lambda worker, method: False, n_threads=1):
+        super().__init__(size, n_threads)
         self.lose = lose
 
     def call(self, worker, method, *arguments):

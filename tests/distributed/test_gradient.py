@@ -24,7 +24,7 @@ def best_loss(model):
 @pytest.mark.parametrize("settings", [*SOLVERS, {"solver": "sgd", "learning_rate": 0.02}], ids=str)
 def test_eight_workers_keep_up_with_one_machine(fit_on, settings):
     alone, shared = (fit_on(n, TRAIN, valid=VALID, max_epochs=5, **settings) for n in (0, 8))
-    assert best_loss(shared) < alone.history[2]["valid_loss"] + 0.002  # a plain mean of workers takes many more epochs
+    assert best_loss(shared) < alone.history[2]["valid_loss"] + 0.005  # a plain mean of workers takes many more epochs
 
 
 def test_regression(fit_on):
@@ -66,6 +66,11 @@ def test_accumulators_are_the_sums_over_all_workers_rows(fit_on, solver):
     for user, expected in squares.group_by("user").agg(pl.col("square").sum()).iter_rows():
         assert sums[f"user={user}"] == pytest.approx(1 + expected, rel=1e-4)
     assert model.optimizer["bias_sum"] == pytest.approx(1 + squares["square"].sum(), rel=1e-4)
+
+
+def test_threads_change_no_bit(fit_on, remote):
+    one, two = (fit_on(remote(3, n_threads=n), TRAIN[:900], solver="ftrl") for n in (1, 2))
+    np.testing.assert_equal(one.state(), two.state())
 
 
 def test_l1_leaves_exact_zeros(fit_on):

@@ -71,5 +71,5 @@ def test_rounds_grow_and_stay_within_memory():
     train = Dataset(Store(), [Piece(0, 10**9, 39 * 10**9, 39 * 10**9)])
     first, second = (np.diff(round_ends(train, 16, epoch)) * 10**9 / 16 for epoch in (1, 2))
     assert first[0] == pytest.approx(64, rel=0.01)
-    assert 2**22 < 39 * first.max() <= 2**23
-    assert 2**22 < 39 * second[0] <= 2**23
+    assert 2**24 < 39 * first.max() <= 2**25
+    assert 2**24 < 39 * second[0] <= 2**25

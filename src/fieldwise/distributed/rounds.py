@@ -9,7 +9,7 @@ from fieldwise.training.dataset import Dataset, Examples
 # AdaGrad's steps shrink as 1 / √(rows so far), so rounds can grow with those rows and workers drift no further apart.
 _GROWTH = 0.5  # a round's rows, times the number of workers, as a share of all rows so far
 _FEWEST_ROWS = 64  # for each worker
-_MOST_ENTRIES = 2**23  # likewise
+_MOST_ENTRIES = 2**25  # likewise
 _CALM = 0.25  # the part of the last round that is cut off as a calm one
 
 

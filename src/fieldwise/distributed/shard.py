@@ -19,6 +19,7 @@ from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import LabelSurvey, Target
 from fieldwise.features.vocabulary import Growth
+from fieldwise.kernels.team import run_each
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
@@ -196,8 +197,7 @@ class Shard:
         return self.replica.merge(list(changes))
 
     def adopt(self, n_steps: int, *merged: Patch) -> None:
-        for patch in merged:
-            self.replica.write(patch)
+        run_each(self.replica.write, merged, self.n_threads)  # They share only the bias, which is equal in all.
         self.replica.solver.n_steps = n_steps
 
     def end_epoch(self, number: int) -> np.ndarray:

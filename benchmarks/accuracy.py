@@ -17,7 +17,7 @@ from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 
 import fieldwise as fw
 
-OURS = {"linear": "FM", "fm": "FM", "ffm": "FFM", "widedeep": "WideDeep", "deepfm": "DeepFM"}
+OURS = {"linear": "FM", "poly2": "FM", "fm": "FM", "ffm": "FFM", "widedeep": "WideDeep", "deepfm": "DeepFM"}
 PEERS = ["logistic", "lightgbm", "catboost", "xlearn-fm", "xlearn-ffm"]
 
 
@@ -43,7 +43,8 @@ def measure(folder: Path, given: argparse.Namespace) -> None:
 
     def ours(name: str, **settings: object):
         kind = getattr(fw, OURS[name] + ("Regressor" if is_regression else "Classifier"))
-        return kind(columns=columns, **{"n_factors": 0} if name == "linear" else {}, **settings)
+        settings |= {"n_factors": 0} if name in ("linear", "poly2") else {}
+        return kind(columns=columns | ({"pairs": fw.Cross()} if name == "poly2" else {}), **settings)
 
     for name in (name for name in given.models if name in OURS):
         runs, times = [], []

@@ -76,6 +76,12 @@ def test_the_printed_configuration_repeats_a_default_fit(cli):
     assert "left out: as declared" in cli("inspect", "again.fw").out
 
 
+def test_poly2_is_the_linear_model_with_every_pair_crossed(cli, trained):
+    cli("train", "train.csv", "--target", "clicked", "--model", "poly2", *QUICK[2:], "-o", "poly2.fw")
+    expected = fw.FMClassifier(0, learning_rate=0.1, l2=0.01, max_epochs=3, columns={"pairs": fw.Cross()})
+    np.testing.assert_array_equal(fw.load("poly2.fw").coef_, expected.fit(TABLE, "clicked").coef_)
+
+
 def test_update_equals_partial_fit(cli, trained):
     TABLE.with_columns(user="new" + pl.col("user")).write_csv("new.csv")
     expected = fw.load("model.fw").partial_fit("new.csv", "clicked")

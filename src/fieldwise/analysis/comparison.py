@@ -16,7 +16,6 @@ from fieldwise.analysis.comparison_intervals import Estimate, estimates
 from fieldwise.analysis.comparison_split import split, target_of
 from fieldwise.analysis.evaluation import Outcomes
 from fieldwise.errors import FieldwiseError, listed
-from fieldwise.features.kinds import Cross, kinds_from
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.features.vocabulary import keys_of
@@ -29,7 +28,6 @@ from fieldwise.training.settings import AUTO, FACTORIZATIONS, Settings, check_ch
 
 DEFAULT_MODELS = ("linear", "poly2", "fm", "ffm", "widedeep", "deepfm")
 MODELS = ("linear", "poly2", "fm", "ffm", *catalog.NETWORKS)
-MOST_COLUMNS_TO_CROSS = 100
 
 
 class _BarOnly(Progress):
@@ -68,15 +66,7 @@ def _settings_for(name: str, given: Settings, data: Labelled) -> Settings:
     linear = catalog.checked(replace(given, model="linear", n_factors=0, options={}))
     if name == "linear":
         return linear
-    if data.table.is_sparse:
-        raise FieldwiseError("It crosses named columns, which sparse rows do not have.")
-    declared = {key: kind for key, kind in kinds_from(given.columns).items() if not isinstance(kind, Cross)}
-    if (n_columns := len({*data.table.names, *declared}) - len(data.columns)) > MOST_COLUMNS_TO_CROSS:
-        raise FieldwiseError(f"It crosses at most {MOST_COLUMNS_TO_CROSS} columns, and there are {n_columns:,}.")
-    key = "pairs"
-    while key in declared or data.table.find(key):
-        key += "_"
-    return replace(linear, columns=declared | {key: Cross()})
+    return catalog.polynomial(linear, data)
 
 
 def _file_size(model: Model) -> int:

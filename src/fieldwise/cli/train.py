@@ -17,7 +17,7 @@ from fieldwise.features.target import as_label
 from fieldwise.models.layout import Layout
 from fieldwise.models.model import Model
 from fieldwise.tables.sources import Files
-from fieldwise.training import checkpoints
+from fieldwise.training import catalog, checkpoints
 from fieldwise.training.console import ConsoleProgress
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
@@ -40,6 +40,7 @@ def _fit(files: Files, valid: Files | None, chosen: dict[str, Any], settings: Se
             raise FieldwiseError("--trials and --positive do not apply to ranking. Remove them.")
         return fit_ranker(files, settings, valid, progress, chosen.get("weight"), chosen.get("target"))
     data = Labelled.of(files, chosen.get("target"), chosen.get("weight"), chosen.get("trials"))
+    settings = catalog.polynomial(settings, data) if settings.model == "poly2" else settings
     held_out = data.companion(Layout.of(data.given, data.columns).open(valid)) if valid else None
     return dispatch.fit_anywhere(data, settings, held_out, progress, positive=chosen.get("positive"))
 
@@ -95,7 +96,8 @@ def run(
     target
         The column to predict. libsvm and libffm text need none. For ranking: only rows where it is above 0 count.
     model
-        linear, fm (the default), ffm, widedeep, deepfm, mlp, nfm, xdeepfm, dcnv2, finalmlp, torch-fm or torch-ffm.
+        linear, poly2, fm (the default), ffm, widedeep, deepfm, mlp, nfm, xdeepfm, dcnv2, finalmlp, torch-fm
+        or torch-ffm.
     task
         By default, a target of two values is classification, and other numbers are regression.
     positive

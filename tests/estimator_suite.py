@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from sklearn.base import clone, is_classifier
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -55,6 +56,16 @@ class EstimatorSuite:
     def test_beats_a_constant_on_new_rows(self, estimator):
         estimator.fit(*task_for(estimator, 2000))
         assert estimator.score(*task_for(estimator, seed=1)) > (0.68 if is_classifier(estimator) else 0.45)
+
+    def test_evaluate_agrees_with_scikit_learn(self, estimator):
+        X, y = task_for(estimator, 200)
+        weights = np.arange(200) % 3 + 1
+        result = estimator.fit(X, y).evaluate(X, y, weights, by="city")
+        if is_classifier(estimator):
+            assert result["logloss"] == pytest.approx(log_loss(y, estimator.predict_proba(X), sample_weight=weights))
+        else:
+            assert result["r2"] == pytest.approx(estimator.score(X, y, weights))
+        assert sum(part["rows"] for part in result["slices"].values()) == result["rows"] == 200
 
     def test_a_seed_repeats_the_fit(self, estimator):
         X, y = task_for(estimator)

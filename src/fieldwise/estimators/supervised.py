@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import column_or_1d
 
-from fieldwise.analysis.evaluation import labelled_for
+from fieldwise.analysis.evaluation import evaluate, labelled_for
 from fieldwise.distributed.dispatch import fit_anywhere
 from fieldwise.errors import FieldwiseError
 from fieldwise.estimators.base import Estimator
@@ -20,6 +20,7 @@ from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target, as_label
 from fieldwise.models.layout import Layout
 from fieldwise.training import fit
+from fieldwise.training.settings import thread_count
 
 
 def flat_targets(y: Any) -> Any:
@@ -59,6 +60,23 @@ class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
         valid = None if eval_set is None else _validation_rows(eval_set, data)
         with self._progress() as progress:
             return self._keep(fit_anywhere(data, settings, valid, progress))
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        trials: Any = None,
+        by: str | None = None,
+        user: str | None = None,
+    ) -> dict[str, Any]:
+        """Metrics by name, as `fieldwise evaluate --json` gives them. By default `y` is the training target's column.
+
+        The column `by` adds the metrics of each of its values, under "slices". The column `user` adds "user_auc".
+        """
+        data = labelled_for(self._model, X, flat_targets(y), sample_weight, trials)
+        return evaluate(self._model, data, by, user, thread_count(self.n_jobs))
 
     def _partial_fit(
         self, X: Any, y: Any, weights: Any, trials: Any, forget_after: int | None, target: Target | None

@@ -159,5 +159,6 @@ class EstimatorSuite:
         estimator.fit(X, y).partial_fit(newcomer, y[:20]).save(tmp_path / "model.fw")
         assert "user=new" in estimator.feature_names_
         assert not np.allclose(raw_scores(estimator, newcomer), raw_scores(estimator, stranger))
-        loaded = fw.load(tmp_path / "model.fw").partial_fit(X, y)
+        # A file holds no thread count, and PyTorch's rounding depends on it.
+        loaded = fw.load(tmp_path / "model.fw").set_params(n_jobs=estimator.n_jobs).partial_fit(X, y)
         np.testing.assert_array_equal(raw_scores(loaded, X), raw_scores(estimator.partial_fit(X, y), X))

@@ -84,7 +84,7 @@ def test_every_network_learns_from_every_kind_and_goes_on_after_a_load(network, 
     estimator.set_params(columns=columns).fit(X[:700], y[:700]).save(tmp_path / "model.fw")
     assert estimator.score(X[700:], y[700:]) > 0.62
     loaded = fw.load(tmp_path / "model.fw", network=None if isinstance(network, str) else network)
-    copies = [loaded, pickle.loads(pickle.dumps(estimator))]
+    copies = [loaded.set_params(n_jobs=estimator.n_jobs), pickle.loads(pickle.dumps(estimator))]
     expected = raw_scores(estimator.partial_fit(X[700:], y[700:]), X)
     for copy in copies:
         assert copy.network == network

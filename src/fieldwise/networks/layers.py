@@ -19,11 +19,12 @@ class Dropout(nn.Dropout):
 
 
 def hidden_layers(width: int, units: Sequence[int], batch_norm: bool = False, dropout: float = 0.0) -> nn.Sequential:
-    """Four modules for each layer, so that parameters keep their names whatever the settings."""
+    """Four modules for each layer, so that the layers keep their numbers whatever the settings."""
     layers = nn.Sequential()
     for n_in, n_out in pairwise([width, *units]):
         norm = nn.BatchNorm1d(n_out) if batch_norm else nn.Identity()
-        layers.extend([nn.Linear(n_in, n_out), norm, nn.ReLU(inplace=True), Dropout(dropout)])
+        # Batch norm cancels a bias, whose gradient is then rounding noise that Adam would blow up into steps.
+        layers.extend([nn.Linear(n_in, n_out, bias=not batch_norm), norm, nn.ReLU(inplace=True), Dropout(dropout)])
     return layers
 
 

@@ -26,17 +26,18 @@ def wide_table(with_lists):
     }
     if with_lists:
         columns = {"tags": ["x|y|z", "y|z"] * 4, **columns, "none": [[], ["p"]] * 4, "more": ["q|r", "r|s|t"] * 4}
+        columns["seen"] = [[item] for item in columns["c3"]]  # the same feature in two fields
     return pl.DataFrame(columns).with_columns(y=np.arange(8) % 2, weight=np.linspace(0.5, 2, 8))
 
 
 @pytest.mark.parametrize("with_lists", [False, True])
 @pytest.mark.parametrize("task", ["classification", "regression"])
-@pytest.mark.parametrize(("model", "k"), [("fm", 3), ("fm", 16), ("ffm", 3)])
+@pytest.mark.parametrize(("model", "k"), [("fm", 3), ("fm", 16), ("ffm", 3), ("ffm", 8), ("ffm", 12)])
 def test_a_step_follows_the_gradient_of_the_objective(model, k, task, with_lists, monkeypatch):
     monkeypatch.setattr(ffm, "_FIELDS_PER_GROUP", 6)
-    settings = Settings(
-        model=model, task=task, n_factors=k, solver="sgd", learning_rate=RATE, l2=0.3, linear_l2=0.7, dropout=0.0
-    )
+    columns = {"seen": fw.Sequence(vocabulary="c3")} if with_lists else None
+    steps = {"solver": "sgd", "learning_rate": RATE, "l2": 0.3, "linear_l2": 0.7, "dropout": 0.0}
+    settings = Settings(model=model, task=task, n_factors=k, columns=columns, **steps)
     problem = prepare(Labelled.of(wide_table(with_lists), "y", "weight"), None, settings, Store(), QUIET)
     solver, rng, chunk = (
         catalog.solver_class(settings)(problem, settings),

@@ -8,9 +8,10 @@ With A[f, g] = Σ x_j v_{j,g} over a row's entries j in field f:
 So a row costs its pairs of fields plus one sweep for each entry, however long its lists are.
 
 In training the fields are split into groups. The block `table[b, j]` holds feature j's vectors towards the
-fields of group b, then their accumulator and their DECAY. Tile (a, b) is the blocks `table[b]` of group
-a's features and `table[a]` of group b's. A thread owns whole tiles. Only one number per row and tile crosses
-threads, and these are added in tile order, whatever the number of threads.
+fields of group b, and `tails[b, j]` their accumulator and their DECAY. Tile (a, b) is the blocks `table[b]` of
+group a's features and `table[a]` of group b's. A thread owns whole tiles, and works through each in squares of
+fields. Only one number per row and tile crosses threads, and these are added in tile order, whatever the number
+of threads.
 """
 
 from typing import Any, NamedTuple
@@ -18,20 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
-from fieldwise.kernels.simd import (
-    Lanes,
-    address,
-    doubled,
-    halves,
-    join,
-    load,
-    prefetch,
-    spread,
-    store,
-    total,
-    width,
-    zeros,
-)
+from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
+from fieldwise.kernels.squares import by_strip, load_square, off_diagonal, side, store_square, transposed
 from fieldwise.kernels.team import meet
 from fieldwise.kernels.updates import (
     WEIGHT,
@@ -44,20 +33,32 @@ from fieldwise.kernels.updates import (
     step_weight,
 )
 
-TAIL = 8  # floats after a block's vectors: two are used, the rest keep blocks aligned
 _ENTRIES_AHEAD = 6
 
 
 class Side(NamedTuple):
-    """One row's fields of one group, each with a block towards another group. The rest are pointers."""
+    """One row's fields of one group, each with a block towards another group. After the third, these are pointers."""
 
     n_fields: int
+    n_slots: int  # with the fields of value 0 that fill the last square
     has_lists: bool
     blocks: Any
-    places: Any  # each field's block, as an offset from `blocks`
-    x: Any  # the value that the block counts with, k times over
-    keep: Any  # the two factors of its step, likewise
+    tails: Any
+    features: Any  # each field's feature, or the number of its spare block
+    places: Any  # its block, as an offset from `blocks`
+    coming: Any  # its block in the row one batch ahead
+    x: Any  # the value that the block counts with
+    keep: Any  # the two factors of its step
     pull: Any
+
+
+class Tables(NamedTuple):
+    """Group a is fields `bounds[a]` up to `bounds[a + 1]`. Its slots' spare blocks start at `spares[a]`."""
+
+    bounds: np.ndarray
+    spares: np.ndarray
+    table: np.ndarray
+    tails: np.ndarray
 
 
 @inline
@@ -117,71 +118,74 @@ def _entry(rows: Pass, e: int) -> tuple[int, float]:
 
 @inline
 def _gather(
-    rows: Pass,
-    cut: Any,
-    a: int,
-    b: int,
-    bounds: np.ndarray,
-    table: np.ndarray,
-    lanes: Lanes,
-    places: Any,
-    scratch: np.ndarray,
+    rows: Pass, cut: Any, a: int, b: int, tables: Tables, lanes: Lanes, numbers: np.ndarray, floats: np.ndarray
 ) -> Side:
-    """A field with one entry stands for that entry's block. Any other is summed into its spare block."""
-    k, field, xs = width(lanes), address(rows.fields, 0), address(scratch, 0)
-    blocks, length, first_field, n_fields = (address(table, b), table.shape[2], bounds[a], bounds[a + 1] - bounds[a])
-    e, end, has_lists = cut[a], cut[a + 1], False
+    """A field with one entry stands for that entry's block. Any other is summed into its spare block.
+
+    So is one whose feature is not above the earlier ones: a square must not hold a block twice.
+    """
+    field, features, places, xs = address(rows.fields, 0), address(numbers, 0), address(numbers, 1), address(floats, 0)
+    blocks, length, spare = address(tables.table, b), tables.table.shape[2], tables.spares[a]
+    first_field, n_fields = tables.bounds[a], tables.bounds[a + 1] - tables.bounds[a]
+    e, end, has_lists, highest = cut[a], cut[a + 1], False, -1
     is_one_hot = end - e == n_fields
     for p in range(n_fields if is_one_hot else 0):
-        j, x = _entry(rows, e + p)
-        is_one_hot &= field[e + p] == first_field + p
-        places[p] = j * length
-        store(address(xs, p * k), spread(x, lanes))
+        j, xs[p] = _entry(rows, e + p)
+        is_one_hot &= (field[e + p] == first_field + p) & (j > highest)
+        features[p], places[p], highest = j, j * length, j
+    highest = -1
     for p in range(0 if is_one_hot else n_fields):
         stop = e
         while stop < end and field[stop] == first_field + p:
             stop += 1
-        if stop == e + 1:
-            j, x = _entry(rows, e)
+        if stop == e + 1 and address(rows.features, e)[0] > highest:
+            j, xs[p] = _entry(rows, e)
+            highest = j
         else:
-            j, x, has_lists = table.shape[1] - 1 - first_field - p, np.float32(1), True
-            for offset in range(0, length - TAIL, 8):
+            j, xs[p], has_lists = spare + p, np.float32(1), True
+            for offset in range(0, length, 8):
                 sums = zeros(8)
                 for item in range(e, stop):
                     member, share = _entry(rows, item)
                     sums = sums + load(address(blocks, member * length + offset), 8) * share
                 store(address(blocks, j * length + offset), sums)
-        places[p], e = j * length, stop
-        store(address(xs, p * k), spread(x, lanes))
-    return Side(n_fields, has_lists, blocks, places, xs, address(scratch, 1), address(scratch, 2))
+        features[p], places[p], e = j, j * length, stop
+    n_slots = -(-n_fields // side(lanes)) * side(lanes)
+    for p in range(n_fields, n_slots):
+        features[p], places[p], xs[p] = spare + p, (spare + p) * length, 0
+    pointers = features, places, address(numbers, 2), xs, address(floats, 1), address(floats, 2)
+    return Side(n_fields, n_slots, has_lists, blocks, address(tables.tails, b), *pointers)
 
 
 @inline
-def _partners(side: Side, q: int, slot: int, lanes: Lanes) -> tuple[Any, Any]:
-    """Where fields q and q + 1 have their vectors towards `slot`."""
-    towards = address(side.blocks, slot * width(lanes))
-    return address(towards, side.places[q]), address(towards, side.places[q + 1])
+def _square(own: Side, p: int, q: int, lanes: Lanes) -> Any:
+    """The vectors of the fields from p towards the fields from q."""
+    return load_square(address(own.blocks, q * width(lanes)), address(own.places, p), lanes)
 
 
 @inline
-def _score_pairs(left: Side, right: Side, same: bool, sampled: int, lanes: Lanes) -> tuple[float, float]:
-    """The pairs of fields; and, as a sample of t, the squares of the left blocks' 8 floats from `sampled`."""
-    k, twice = width(lanes), doubled(lanes)
-    pairs, odd, squares = zeros(twice), zeros(lanes), zeros(8)
-    for p in range(left.n_fields):
-        own, x, part = address(left.blocks, left.places[p]), left.x[p * k], zeros(twice)
-        sample = load(address(own, sampled), 8) * x
-        squares = squares + sample * sample
-        n = p if same else right.n_fields
-        for q in range(0, n - 1, 2):
-            first, second = _partners(right, q, p, lanes)
-            partners = join(load(first, lanes), load(second, lanes)) * load(address(right.x, q * k), twice)
-            part = part + load(address(own, q * k), twice) * partners
+def _score_pairs(left: Side, right: Side, same: bool, lanes: Lanes) -> float:
+    n, pairs = side(lanes), off_diagonal(lanes) * np.float32(0)
+    for p in range(0, left.n_slots, n):
+        part, x = off_diagonal(lanes) * np.float32(0), by_strip(address(left.x, p), lanes)
+        for q in range(0, p if same else right.n_slots, n):
+            partners = _square(right, q, p, lanes) * by_strip(address(right.x, q), lanes)
+            part = part + _square(left, p, q, lanes) * transposed(partners, lanes)
+        if same and n > 1:  # This square has each pair twice.
+            u = _square(left, p, p, lanes)
+            part = part + u * transposed(u * x, lanes) * (off_diagonal(lanes) * np.float32(0.5))
         pairs = pairs + part * x
-        if n % 2:
-            partner = load(_partners(right, n - 1, p, lanes)[0], lanes) * (right.x[(n - 1) * k] * x)
-            odd = odd + load(address(own, (n - 1) * k), lanes) * partner
-    return total(pairs) + total(odd), total(squares)
+    return total(pairs)
+
+
+@inline
+def _mean_square(own: Side, sampled: int) -> float:
+    """A sample of t²: the blocks' 8 floats from `sampled`."""
+    squares = zeros(8)
+    for p in range(own.n_fields):
+        sample = load(address(own.blocks, own.places[p] + sampled), 8) * own.x[p]
+        squares = squares + sample * sample
+    return total(squares) / np.float32(8 * own.n_fields)
 
 
 @inline
@@ -208,80 +212,74 @@ class Push(NamedTuple):
 
 
 @inline
-def _size_step(tail: Any, x: float, push: Push) -> tuple[float, float]:
-    tail[0] += push.growth * x * x
-    keep, move = step_size(tail[0], tail[1] * push.l2, push.rate)
-    return keep, move * push.slope * x
+def _size_steps(own: Side, coming: Any, length: int, first_spare: int, push: Push) -> None:
+    for p in range(own.n_slots):
+        tail, next_feature = address(own.tails, 2 * own.features[p]), coming[min(p, own.n_fields - 1)]
+        tail[0] += push.growth * own.x[p] * own.x[p]
+        own.keep[p], own.pull[p], own.coming[p] = tail[0], tail[1], next_feature * length
+        prefetch(address(own.tails, 2 * next_feature))
+    for p in range(0, own.n_slots, 8):
+        keep, move = step_size(load(address(own.keep, p), 8), load(address(own.pull, p), 8) * push.l2, push.rate)
+        store(address(own.keep, p), keep)
+        store(address(own.pull, p), move * push.slope * load(address(own.x, p), 8))
+    for p in range(own.n_fields if own.has_lists else 0):
+        if own.features[p] >= first_spare:
+            own.keep[p], own.pull[p] = 0, -1  # This "step" leaves the partners' t in a spare block.
 
 
 @inline
-def _size_steps(side: Side, length: int, first_spare: int, push: Push, lanes: Lanes) -> None:
-    for p in range(side.n_fields):
-        at = p * width(lanes)
-        keep, pull = np.float32(0), np.float32(-1)  # This "step" leaves the partners' t in a spare block.
-        if side.places[p] < first_spare:
-            keep, pull = _size_step(address(side.blocks, side.places[p] + length - TAIL), side.x[at], push)
-        store(address(side.keep, at), spread(keep, lanes))
-        store(address(side.pull, at), spread(pull, lanes))
+def _step_square(own: Side, p: int, q: int, stepped: Any, lanes: Lanes) -> None:
+    """Meanwhile, and a few lines at a time so that nothing waits, it fetches the same square of the coming row."""
+    towards = address(own.blocks, q * width(lanes))
+    store_square(towards, address(own.places, p), stepped, lanes)
+    for strip in range(side(lanes)):
+        for offset in range(0, width(lanes), 16):
+            prefetch(address(towards, own.coming[p + strip] + offset))
 
 
 @inline
-def _step_pairs(left: Side, right: Side, same: bool, coming: tuple[Any, Any], length: int, lanes: Lanes) -> None:
-    """Meanwhile, and a line at a time so that nothing waits, it fetches the blocks of the `coming` features."""
-    k, twice = width(lanes), doubled(lanes)
-    for p in range(left.n_fields):
-        own, x, keep, pull = (address(left.blocks, left.places[p]), left.x[p * k], left.keep[p * k], left.pull[p * k])
-        coming_left = address(left.blocks, coming[0][p] * length)
-        coming_right = address(right.blocks, coming[1][min(p, right.n_fields - 1)] * length)
-        n = p if same else right.n_fields
-        for q in range(0, n - 1, 2):
-            for offset in range(0, 2 * k, 16):
-                prefetch(address(coming_left, q * k + offset))
-                if not same:
-                    prefetch(address(coming_right, q * k + offset))
-            first, second = _partners(right, q, p, lanes)
-            u, v = load(address(own, q * k), twice), join(load(first, lanes), load(second, lanes))
-            stepped_u = u * keep - v * load(address(right.x, q * k), twice) * pull
-            low, high = halves(
-                v * load(address(right.keep, q * k), twice) - u * x * load(address(right.pull, q * k), twice)
-            )
-            store(address(own, q * k), stepped_u)
-            store(first, low)
-            store(second, high)
-        if n % 2:
-            at, there = (n - 1) * k, _partners(right, n - 1, p, lanes)[0]
-            u1, v1 = load(address(own, at), lanes), load(there, lanes)
-            store(address(own, at), u1 * keep - v1 * (right.x[at] * pull))
-            store(there, v1 * right.keep[at] - u1 * (x * right.pull[at]))
-        for offset in range(length - 1, (n - 2) * k, -16):
-            prefetch(address(coming_left, offset))
-        if not same:
-            prefetch(address(coming_right, length - 1))
+def _stepped(own: Side, p: int, square: Any, partners: Any, lanes: Lanes) -> Any:
+    keep, pull = by_strip(address(own.keep, p), lanes), by_strip(address(own.pull, p), lanes)
+    return square * keep - transposed(partners, lanes) * pull
+
+
+@inline
+def _step_pairs(left: Side, right: Side, same: bool, lanes: Lanes) -> None:
+    n = side(lanes)
+    for p in range(0, left.n_slots, n):
+        x = by_strip(address(left.x, p), lanes)
+        for q in range(0, p if same else right.n_slots, n):
+            u, v = _square(left, p, q, lanes), _square(right, q, p, lanes)
+            _step_square(left, p, q, _stepped(left, p, u, v * by_strip(address(right.x, q), lanes), lanes), lanes)
+            _step_square(right, q, p, _stepped(right, q, v, u * x, lanes), lanes)
+        if same and n > 1:  # A field's vector towards itself is in no pair of fields.
+            u, paired = _square(left, p, p, lanes), off_diagonal(lanes)
+            _step_square(left, p, p, _stepped(left, p, u, u * x, lanes) * paired + u * (np.float32(1) - paired), lanes)
 
 
 @inline
 def _step_lists(
-    rows: Pass, first: int, end: int, first_field: int, side: Side, same: bool, length: int, push: Push, lanes: Lanes
+    rows: Pass, first: int, end: int, first_field: int, own: Side, same: bool, length: int, push: Push, lanes: Lanes
 ) -> None:
-    """Step each entry of the fields that have several, from the t that `_step_pairs` left."""
-    for e in range(first, end if side.has_lists else first):
+    """Step each entry of the fields that were summed, from the t that `_step_pairs` left."""
+    for e in range(first, end if own.has_lists else first):
         (j, x), p = _entry(rows, e), address(rows.fields, e)[0] - first_field
-        if side.places[p] == j * length:
+        if own.features[p] == j:
             continue
-        block, t = address(side.blocks, j * length), address(side.blocks, side.places[p])
-        keep, pull = _size_step(address(block, length - TAIL), x, push)
-        own = address(block, p * width(lanes) if same else 0)
-        itself = load(own, lanes) * (pull * x if same else np.float32(0))
-        for offset in range(0, length - TAIL, 8):
+        block, tail, t = address(own.blocks, j * length), address(own.tails, 2 * j), address(own.blocks, own.places[p])
+        tail[0] += push.growth * x * x
+        keep, move = step_size(tail[0], tail[1] * push.l2, push.rate)
+        pull, inward = move * push.slope * x, address(block, p * width(lanes) if same else 0)
+        itself = load(inward, lanes) * (pull * x if same else np.float32(0))
+        for offset in range(0, length, 8):
             store(address(block, offset), load(address(block, offset), 8) * keep - load(address(t, offset), 8) * pull)
-        store(own, load(own, lanes) + itself)  # an entry is not its own partner
+        store(inward, load(inward, lanes) + itself)  # an entry is not its own partner
 
 
 @kernel
 def train(
     rows: Pass,
-    bounds: np.ndarray,
-    table: np.ndarray,
+    tables: Tables,
     scalars: np.ndarray,
     duals: np.ndarray,
     bias: np.ndarray,
@@ -289,47 +287,41 @@ def train(
     lanes: Lanes,
     tiles: np.ndarray,
     partials: np.ndarray,
-    places: np.ndarray,
-    scratch: np.ndarray,
+    numbers: np.ndarray,
+    floats: np.ndarray,
     squares: np.ndarray,
     arrivals: np.ndarray,
     thread: int,
 ) -> None:
-    """One step for each row, on this thread's `tiles`: rows of (a, b, the tile's number).
+    """One step for each row, on this thread's `tiles`: rows of (a, b, the tile's number), with a ≤ b.
 
-    Group a is fields `bounds[a]` up to `bounds[a + 1]`, and the table ends in a spare block for each field.
+    Group a's weights go with the tile (a, a + 1), and the last group's with (a, a).
     `partials` has shape (2 · all tiles, batch): batches use its halves in turn, so one barrier is enough.
-    This thread has its own `bias`, `places` (2, fields + 1), `scratch` (6, k · fields), and `squares`
-    (batch, its tiles). `rows.features` is no shorter than the number of fields.
+    This thread has its own `bias`, `squares` (batch, its tiles), and `numbers` and `floats` (6, a group's slots + 8).
+    `rows.features` is no shorter than the number of fields.
     """
     cuts, order, n_rows, n_tiles = rows.cuts, address(rows.order, 0), len(rows.order), len(partials) // 2
-    length, feature, value = table.shape[2], address(rows.features, 0), address(rows.values, 0)
-    first_spare, last = (table.shape[1] - bounds[-1]) * length, len(rows.features) - bounds[-1]
-    left_places, right_places, left_scratch, right_scratch = (
-        address(places, 0),
-        address(places, 1),
-        scratch[:3],
-        scratch[3:],
-    )
+    feature, value, bounds = address(rows.features, 0), address(rows.values, 0), tables.bounds
+    (n_groups, _, length), last = tables.table.shape, len(rows.features) - bounds[-1]
+    left_numbers, left_floats, right_numbers, right_floats = numbers[:3], floats[:3], numbers[3:], floats[3:]
     for meeting, start in enumerate(range(0, n_rows, step.batch)):
         stop = min(start + step.batch, n_rows)
         half = meeting % 2 * n_tiles
         for i in range(start, stop):
             cut = address(cuts, order[i])
-            prefetch_rows(rows, i + step.batch, 0, len(table))
+            prefetch_rows(rows, i + step.batch, 0, n_groups)
             for tile in range(len(tiles)):
                 a, b = tiles[tile, 0], tiles[tile, 1]
-                left = right = _gather(rows, cut, a, b, bounds, table, lanes, left_places, left_scratch)
+                left = right = _gather(rows, cut, a, b, tables, lanes, left_numbers, left_floats)
                 if a != b:
-                    right = _gather(rows, cut, b, a, bounds, table, lanes, right_places, right_scratch)
-                sampled = i * 8 % (right.n_fields * width(lanes)) // 8 * 8
-                part, size = _score_pairs(left, right, a == b, sampled, lanes)
-                squares[i - start, tile] = size / np.float32(8 * left.n_fields)
-                if a == b:
+                    right = _gather(rows, cut, b, a, tables, lanes, right_numbers, right_floats)
+                part = _score_pairs(left, right, a == b, lanes)
+                squares[i - start, tile] = _mean_square(left, i * 8 % (right.n_fields * width(lanes)) // 8 * 8)
+                if a == b and left.has_lists:
+                    part += _score_lists(rows, cut[a], cut[a + 1], bounds[a], left.blocks, length, lanes)
+                if b == min(a + 1, n_groups - 1):
                     for e in range(cut[a], cut[a + 1]):
                         part += address(scalars, feature[e])[WEIGHT] * value[e]
-                    if left.has_lists:
-                        part += _score_lists(rows, cut[a], cut[a + 1], bounds[a], left.blocks, length, lanes)
                 partials[half + tiles[tile, 2], i - start] = part
 
         meet(arrivals, thread, meeting + 1)
@@ -346,21 +338,19 @@ def train(
             ahead = address(cuts, order[min(i + step.batch, n_rows - 1)])
             for tile in range(len(tiles)):
                 a, b = tiles[tile, 0], tiles[tile, 1]
-                push = Push(
-                    slope, step.adaptive * slope * slope * squares[i - start, tile], weight * step.l2, step.rate
-                )
-                coming = address(feature, min(ahead[a], last)), address(feature, min(ahead[b], last))
-                left = right = _gather(rows, cut, a, b, bounds, table, lanes, left_places, left_scratch)
-                _size_steps(left, length, first_spare, push, lanes)
+                growth = step.adaptive * slope * slope * squares[i - start, tile]
+                push, coming = Push(slope, growth, weight * step.l2, step.rate), address(feature, min(ahead[a], last))
+                left = right = _gather(rows, cut, a, b, tables, lanes, left_numbers, left_floats)
+                _size_steps(left, coming, length, tables.spares[0], push)
                 if a != b:
-                    right = _gather(rows, cut, b, a, bounds, table, lanes, right_places, right_scratch)
-                    _size_steps(right, length, first_spare, push, lanes)
-                _step_pairs(left, right, a == b, coming, length, lanes)
+                    right = _gather(rows, cut, b, a, tables, lanes, right_numbers, right_floats)
+                    _size_steps(right, address(feature, min(ahead[b], last)), length, tables.spares[0], push)
+                _step_pairs(left, right, a == b, lanes)
                 _step_lists(rows, cut[a], cut[a + 1], bounds[a], left, a == b, length, push, lanes)
                 if a != b:
                     _step_lists(rows, cut[b], cut[b + 1], bounds[b], right, False, length, push, lanes)
-                    continue
-                for p in range(left.n_fields):
-                    prefetch(address(scalars, coming[0][p]))
-                for e in range(cut[a], cut[a + 1]):
-                    step_weight(address(scalars, feature[e]), feature[e], slope * value[e], weight, duals, step)
+                if b == min(a + 1, n_groups - 1):
+                    for p in range(left.n_fields):
+                        prefetch(address(scalars, coming[p]))
+                    for e in range(cut[a], cut[a + 1]):
+                        step_weight(address(scalars, feature[e]), feature[e], slope * value[e], weight, duals, step)

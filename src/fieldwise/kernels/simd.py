@@ -1,9 +1,10 @@
 """Explicit float32 vectors, pointers and prefetch for Numba.
 
 Everything here is generic LLVM, which splits a vector of any length into the registers that the CPU has.
-Vectors support `+`, `-`, `*` and `/`, with each other and with scalars.
+Vectors support `+`, `-`, `*` and `/`, with each other and with scalars, and `math.sqrt`.
 """
 
+import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -41,10 +42,10 @@ class _LanesType(types.Opaque):
         super().__init__(f"Lanes({count})")
 
 
-class _VectorType(types.Type):
+class VectorType(types.Type):
     def __init__(self, count: int) -> None:
         self.count = count
-        self.part = count & -count  # LLVM keeps a vector in registers only if its length is a power of two
+        self.part = min(count & -count, 16)  # LLVM keeps a vector in registers only if its length is a power of two
         self.n_parts = count // self.part
         self.part_type = ir.VectorType(_FLOAT, self.part)
         super().__init__(f"Vector({count})")
@@ -55,9 +56,9 @@ typeof_impl.register(Lanes)(lambda lanes, _: _LanesType(lanes.count))
 unbox(_LanesType)(lambda _type, _object, c: NativeValue(c.context.get_dummy_value()))
 
 
-@register_model(_VectorType)
+@register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: _VectorType) -> None:
+    def __init__(self, manager: Any, vector: VectorType) -> None:
         super().__init__(manager, vector, ir.ArrayType(vector.part_type, vector.n_parts))
 
 
@@ -65,26 +66,26 @@ def _count(lanes: Any) -> int:
     return lanes.count if isinstance(lanes, _LanesType) else lanes.literal_value
 
 
-def _shuffle(builder: Any, first: Any, second: Any, picks: Iterable[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, picks: Iterable[int]) -> Any:
     lanes = list(picks)
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT32, len(lanes)), lanes))
 
 
 def _halved(builder: Any, part: Any) -> list[Any]:
     half = part.type.count // 2
-    return [_shuffle(builder, part, part, range(first, first + half)) for first in (0, half)]
+    return [shuffle(builder, part, part, range(first, first + half)) for first in (0, half)]
 
 
-def _parts(context: Any, builder: Any, value: Any, kind: Any, vector: _VectorType) -> list[Any]:
+def parts_of(context: Any, builder: Any, value: Any, kind: Any, vector: VectorType) -> list[Any]:
     """Those of a vector, or of a scalar in every lane."""
-    if isinstance(kind, _VectorType):
+    if isinstance(kind, VectorType):
         return cgutils.unpack_tuple(builder, value)
     scalar = context.cast(builder, value, kind, types.float32)
     first = builder.insert_element(ir.Constant(ir.VectorType(_FLOAT, 1), None), scalar, _INT32(0))
-    return [_shuffle(builder, first, first, [0] * vector.part)] * vector.n_parts
+    return [shuffle(builder, first, first, [0] * vector.part)] * vector.n_parts
 
 
-def _places(builder: Any, pointer: Any, vector: _VectorType) -> list[Any]:
+def places_of(builder: Any, pointer: Any, vector: VectorType) -> list[Any]:
     start = builder.bitcast(pointer, vector.part_type.as_pointer())
     return [builder.gep(start, [_INT32(part)]) for part in range(vector.n_parts)]
 
@@ -115,17 +116,17 @@ def address(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def zeros(_: Any, lanes: Any) -> Any:
-    vector = _VectorType(_count(lanes))
+    vector = VectorType(_count(lanes))
     return vector(lanes), lambda context, *_: context.get_constant_null(vector)
 
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, pointer: Any, lanes: Any) -> Any:
-    vector = _VectorType(_count(lanes))
+    vector = VectorType(_count(lanes))
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return cgutils.pack_array(
-            builder, [builder.load(place, align=4) for place in _places(builder, args[0], vector)]
+            builder, [builder.load(place, align=4) for place in places_of(builder, args[0], vector)]
         )
 
     return vector(pointer, lanes), build
@@ -134,48 +135,35 @@ def load(_: Any, pointer: Any, lanes: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for part, place in zip(cgutils.unpack_tuple(builder, args[1]), _places(builder, args[0], vector), strict=True):
+        for part, place in zip(
+            cgutils.unpack_tuple(builder, args[1]), places_of(builder, args[0], vector), strict=True
+        ):
             builder.store(part, place, align=4)
 
     return types.void(pointer, vector), build
 
 
 @intrinsic
-def doubled(_: Any, lanes: Any) -> Any:
-    """Twice the vector length."""
-    return _LanesType(2 * lanes.count)(lanes), lambda context, *_: context.get_dummy_value()
+def pair(_: Any, first: Any, second: Any) -> Any:
+    """A vector of two scalars."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        part = ir.Constant(signature.return_type.part_type, None)
+        for place, (scalar, kind) in enumerate(zip(args, signature.args, strict=True)):
+            part = builder.insert_element(part, context.cast(builder, scalar, kind, types.float32), _INT32(place))
+        return cgutils.pack_array(builder, [part])
+
+    return VectorType(2)(first, second), build
 
 
 @intrinsic
-def join(_: Any, low: Any, high: Any) -> Any:
+def unpair(_: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        parts = [part for half in args for part in cgutils.unpack_tuple(builder, half)]
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        return cgutils.pack_array(builder, [_shuffle(builder, *pair, range(2 * low.part)) for pair in pairs])
+        part = builder.extract_value(args[0], 0)
+        scalars = [builder.extract_element(part, _INT32(place)) for place in range(2)]
+        return context.make_tuple(builder, signature.return_type, scalars)
 
-    return _VectorType(2 * low.count)(low, low), build
-
-
-@intrinsic
-def halves(_: Any, vector: Any) -> Any:
-    count = vector.count // 2
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        parts = [half for part in cgutils.unpack_tuple(builder, args[0]) for half in _halved(builder, part)]
-        both = [cgutils.pack_array(builder, own) for own in (parts[: vector.n_parts], parts[vector.n_parts :])]
-        return context.make_tuple(builder, signature.return_type, both)
-
-    return types.UniTuple(_VectorType(count), 2)(vector), build
-
-
-@intrinsic
-def spread(_: Any, scalar: Any, lanes: Any) -> Any:
-    """The scalar in every lane."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.pack_array(builder, _parts(context, builder, args[0], scalar, signature.return_type))
-
-    return _VectorType(lanes.count)(scalar, lanes), build
+    return types.UniTuple(types.float32, 2)(VectorType(2)), build
 
 
 @intrinsic
@@ -208,16 +196,18 @@ def prefetch(_: Any, pointer: Any) -> Any:
 @type_callable(operator.mul)
 @type_callable(operator.truediv)
 def _arithmetic_type(_: Any) -> Any:
-    return lambda left, right: next((kind for kind in (left, right) if isinstance(kind, _VectorType)), None)
+    return lambda left, right: next((kind for kind in (left, right) if isinstance(kind, VectorType)), None)
 
 
 def _lower_arithmetic(python_operator: Any, instruction: str) -> None:
-    @lower_builtin(python_operator, _VectorType, _VectorType)
-    @lower_builtin(python_operator, _VectorType, types.Number)
-    @lower_builtin(python_operator, types.Number, _VectorType)
+    @lower_builtin(python_operator, VectorType, VectorType)
+    @lower_builtin(python_operator, VectorType, types.Number)
+    @lower_builtin(python_operator, types.Number, VectorType)
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector, operate = signature.return_type, getattr(builder, instruction)
-        left, right = (_parts(context, builder, *operand, vector) for operand in zip(args, signature.args, strict=True))
+        left, right = (
+            parts_of(context, builder, *operand, vector) for operand in zip(args, signature.args, strict=True)
+        )
         # "contract" allows fused multiply-add.
         return cgutils.pack_array(
             builder, [operate(a, b, flags=("contract",)) for a, b in zip(left, right, strict=True)]
@@ -228,3 +218,16 @@ _lower_arithmetic(operator.add, "fadd")
 _lower_arithmetic(operator.sub, "fsub")
 _lower_arithmetic(operator.mul, "fmul")
 _lower_arithmetic(operator.truediv, "fdiv")
+
+
+@type_callable(math.sqrt)
+def _root_type(_: Any) -> Any:
+    return lambda vector: vector if isinstance(vector, VectorType) else None
+
+
+@lower_builtin(math.sqrt, VectorType)
+def _root(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    vector = signature.return_type
+    kind = ir.FunctionType(vector.part_type, [vector.part_type])
+    root = cgutils.get_or_insert_function(builder.module, kind, f"llvm.sqrt.v{vector.part}f32")
+    return cgutils.pack_array(builder, [builder.call(root, [part]) for part in cgutils.unpack_tuple(builder, args[0])])

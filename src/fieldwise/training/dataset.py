@@ -6,7 +6,7 @@ The file has no name and lasts as long as the fit, so it can be neither shared n
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -35,6 +35,11 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @cached_property
+    def groupings(self) -> dict[Hashable, tuple[Rows, np.ndarray]]:
+        """Where solvers keep the rows as their kernels want them, for as long as these stay in memory."""
+        return {}
 
     def take(self, rows: np.ndarray) -> Examples:
         return Examples(self.rows.take(rows), self.targets[rows], self.weights[rows])

@@ -9,6 +9,7 @@ import numpy as np
 from fieldwise.kernels import ffm, hashing
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.simd import Lanes
+from fieldwise.kernels.squares import side_of
 from fieldwise.kernels.updates import DECAY, Pass, Step
 from fieldwise.rows import Rows
 from fieldwise.training.gradient import INITIAL_LENGTH, GradientSolver, cuts_of
@@ -28,9 +29,11 @@ class FFMSolver(GradientSolver):
         n_groups = max(round(self.n_fields / _FIELDS_PER_GROUP), 1 + (self.n_fields >= 16))
         starts = np.append(np.flatnonzero(~self.problem.encoder.tied_fields()), self.n_fields)
         self.bounds = np.unique(starts[np.searchsorted(starts, np.linspace(0, self.n_fields, n_groups + 1).round())])
-        self.span = -(-int(np.diff(self.bounds).max()) * self.k // 8) * 8
-        self.table = aligned_zeros(len(self.bounds) - 1, self.n_features + self.n_fields, self.span + ffm.TAIL)
-        self.table[:, :, self.span] = 1
+        n_groups, side = len(self.bounds) - 1, side_of(self.k)
+        self.n_slots = -(-int(np.diff(self.bounds).max()) // side) * side
+        shape = n_groups, self.n_features + n_groups * self.n_slots
+        self.table, self.tails = aligned_zeros(*shape, -(-self.n_slots * self.k // 8) * 8), aligned_zeros(*shape, 2)
+        self.tails[:, :, 0] = 1
 
     def _draw(self, features: np.ndarray) -> None:
         k = self.settings.n_factors
@@ -39,16 +42,17 @@ class FFMSolver(GradientSolver):
             hashing.draw_factors(features, np.uint64(self.settings.random_state + (group << 32)), scale, k, vectors)
 
     def _set_decay(self) -> None:
-        self.table[:, : self.n_features, self.span + 1] = self.scalars[:, DECAY]
+        self.tails[:, : self.n_features, 1] = self.scalars[:, DECAY]
 
     def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        own = np.s_[: self.n_features]
         return [
-            (blocks[:, : n * self.k].reshape(self.n_features, n, self.k), blocks[:, self.span])
-            for blocks, n in zip(self.table[:, : self.n_features], np.diff(self.bounds), strict=True)
+            (self.table[group, own, : n * self.k].reshape(self.n_features, n, self.k), self.tails[group, own, 0])
+            for group, n in enumerate(np.diff(self.bounds))
         ]
 
     def _tables(self) -> list[np.ndarray]:
-        return [*super()._tables(), self.table]
+        return [*super()._tables(), self.table, self.tails]
 
     def _grouped(self, rows: Rows) -> tuple[Rows, np.ndarray]:
         rows = rows.sorted_by(rows.fields)
@@ -65,11 +69,12 @@ class FFMSolver(GradientSolver):
         for number, (a, b) in enumerate(tiles):
             min(shares, key=lambda share: sum(1 + (a != b) for a, b, _ in share)).append((a, b, number))
         partials = aligned_zeros(2 * len(tiles), 16)
+        tables = ffm.Tables(self.bounds, self.n_features + self.n_slots * np.array(groups), self.table, self.tails)
 
         def train(rows: Pass, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
-            own, places = np.array(shares[thread]), np.zeros((2, self.span // self.k + 16), np.int64)
-            scratch = places, aligned_zeros(6, self.span), aligned_zeros(step.batch, len(own))
-            parameters = self.table, self.scalars, self.duals, bias
-            ffm.train(rows, self.bounds, *parameters, step, Lanes(self.k), own, partials, *scratch, arrivals, thread)
+            own, shape = np.array(shares[thread]), (6, self.n_slots + 8)
+            scratch = np.zeros(shape, np.int64), aligned_zeros(*shape), aligned_zeros(step.batch, len(own))
+            parameters = tables, self.scalars, self.duals, bias
+            ffm.train(rows, *parameters, step, Lanes(self.k), own, partials, *scratch, arrivals, thread)
 
         return len(shares), train

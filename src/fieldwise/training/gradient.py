@@ -39,6 +39,7 @@ class GradientSolver(Solver):
     """A subclass lays out the factors and calls its kernel."""
 
     largest_batch: int
+    bounds: np.ndarray  # between the groups
     n_vectors = 1  # for each feature
 
     def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
@@ -200,16 +201,20 @@ class GradientSolver(Solver):
         return total_loss(predictions, chunk.targets[order], chunk.weights[order], self.problem.is_regression)
 
     def end_epoch(self, number: int) -> None:
-        if not all(np.isfinite(table.min(initial=0)) and np.isfinite(table.max(initial=0)) for table in self._tables()):
-            raise self._diverged()
+        with np.errstate(all="ignore"):  # a sum is finite only if every term is
+            if not all(np.isfinite(np.einsum("i->", table.ravel())) for table in self._tables()):
+                raise self._diverged()
 
     def blocks(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """What steps change, for workers to merge: the weights as one more run, and then `_vectors`."""
         return [(self.scalars[:, None, WEIGHT, None], self.scalars[:, WEIGHT_ACCUMULATOR]), *self._vectors()]
 
     def _pass(self, chunk: Examples, order: np.ndarray, dropout: np.ndarray, progress: Progress) -> np.ndarray:
-        chunk.rows.check(self.n_features, self.n_fields)
-        rows, cuts = self._grouped(chunk.rows)
+        layout = type(self), self.n_features, self.n_fields, *self.bounds
+        if layout not in chunk.groupings:
+            chunk.rows.check(self.n_features, self.n_fields)
+            chunk.groupings[layout] = self._grouped(chunk.rows)
+        rows, cuts = chunk.groupings[layout]
         scores, row_work = np.empty(len(order), np.float32), self.width * self.n_vectors * (self.k + 4)
         everything = Pass(
             cuts, rows.features, rows.fields, rows.values, chunk.targets, chunk.weights, order, dropout, scores

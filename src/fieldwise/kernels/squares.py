@@ -1,0 +1,101 @@
+"""Squares of n × n vectors of length k, held as one long vector: the FFM's unit of work.
+
+n is such that a strip of n vectors fills a cache line, or else 1. Strip i of a square is read at `start + places[i]`.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from fieldwise.kernels.simd import VectorType, parts_of, places_of, shuffle
+
+_INT32 = ir.IntType(32)
+
+
+def side_of(k: int) -> int:
+    return max(16 // k, 1)
+
+
+def _square(lanes: Any) -> VectorType:
+    return VectorType(side_of(lanes.count) ** 2 * lanes.count)
+
+
+def _strip(lanes: Any) -> VectorType:
+    return VectorType(side_of(lanes.count) * lanes.count)
+
+
+def _first(builder: Any, pointer: Any, lanes: Any) -> list[Any]:
+    """The n values at `pointer`."""
+    return [builder.load(builder.gep(pointer, [_INT32(i)])) for i in range(side_of(lanes.count))]
+
+
+def _places(builder: Any, start: Any, places: Any, lanes: Any) -> list[Any]:
+    strips = (builder.gep(start, [place]) for place in _first(builder, places, lanes))
+    return [place for strip in strips for place in places_of(builder, strip, _strip(lanes))]
+
+
+@intrinsic
+def side(_: Any, lanes: Any) -> Any:
+    """n, as a constant."""
+    return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, side_of(lanes.count))
+
+
+@intrinsic
+def load_square(_: Any, start: Any, places: Any, lanes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = [builder.load(place, align=4) for place in _places(builder, args[0], args[1], lanes)]
+        return cgutils.pack_array(builder, parts)
+
+    return _square(lanes)(start, places, lanes), build
+
+
+@intrinsic
+def store_square(_: Any, start: Any, places: Any, square: Any, lanes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        targets = _places(builder, args[0], args[1], lanes)
+        for part, place in zip(cgutils.unpack_tuple(builder, args[2]), targets, strict=True):
+            builder.store(part, place, align=4)
+
+    return types.void(start, places, square, lanes), build
+
+
+@intrinsic
+def by_strip(_: Any, scalars: Any, lanes: Any) -> Any:
+    """A square whose strip i is filled with `scalars[i]`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        strips = (parts_of(context, builder, x, types.float32, _strip(lanes)) for x in _first(builder, args[0], lanes))
+        return cgutils.pack_array(builder, [part for strip in strips for part in strip])
+
+    return _square(lanes)(scalars, lanes), build
+
+
+@intrinsic
+def transposed(_: Any, square: Any, lanes: Any) -> Any:
+    """Taking the even vectors and then the odd ones, log₂ n times, swaps strips and columns."""
+    k, n = lanes.count, side_of(lanes.count)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        strips = cgutils.unpack_tuple(builder, args[0])
+        picks = [[lane for lane in range(2 * n * k) if lane // k % 2 == parity] for parity in range(2)]
+        for _ in range(n.bit_length() - 1):
+            strips = [shuffle(builder, *strips[i : i + 2], own) for own in picks for i in range(0, n, 2)]
+        return cgutils.pack_array(builder, strips)
+
+    return square(square, lanes), build
+
+
+@intrinsic
+def off_diagonal(_: Any, lanes: Any) -> Any:
+    """A square of ones, with zero vectors on its diagonal."""
+    square, k, n = _square(lanes), lanes.count, side_of(lanes.count)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        ones = [float(lane // k % n != lane // (k * n)) for lane in range(square.count)]
+        parts = [ones[first : first + square.part] for first in range(0, square.count, square.part)]
+        return cgutils.pack_array(builder, [ir.Constant(square.part_type, part) for part in parts])
+
+    return square(lanes), build

@@ -16,7 +16,9 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 
 
 def python(*arguments: object) -> None:
-    if status := subprocess.run([PYTHON, *map(str, arguments)], cwd=ROOT).returncode:
+    # Packages are installed without bytecode, so their first import must be free to write it.
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    if status := subprocess.run([PYTHON, *map(str, arguments)], cwd=ROOT, env=variables).returncode:
         sys.exit(status)
 
 

@@ -1,5 +1,6 @@
 """The list of commands, and how each of them ends."""
 
+import gc
 import os
 import sys
 import warnings
@@ -76,4 +77,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
-    sys.exit(run())
+    gc.set_threshold(100_000)  # Imports make many objects and little garbage.
+    status = run()
+    gc.freeze()  # Nor is there a point in collecting them at exit.
+    sys.exit(status)

@@ -40,7 +40,7 @@ class WorkerLost(Exception):
     """A worker was asked for what it had before it was replaced."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PlacedPiece(Piece):
     worker: int
 

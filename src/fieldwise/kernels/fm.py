@@ -8,7 +8,7 @@ the others, adds all partial sums in group order, and updates its own features. 
 the number of threads, so neither does any bit of the result.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fieldwise.kernels.updates import (
     DECAY,
     FACTOR_ACCUMULATOR,
     WEIGHT,
+    WEIGHT_ACCUMULATOR,
     Pass,
     Step,
     loss_slope,
@@ -28,6 +29,7 @@ from fieldwise.kernels.updates import (
     step_weight,
 )
 
+RUN = 64  # entries whose steps are sized together
 _ENTRIES_AHEAD = 24
 
 
@@ -64,6 +66,51 @@ def score(
         linear[row], pairs[row] = weighted, total(paired)
 
 
+class Push(NamedTuple):
+    """What the steps of one row's entries have in common."""
+
+    slope: float
+    growth: float  # of the factors' accumulators, for a value of 1
+    row_weight: float
+
+
+@inline
+def _size_steps(
+    rows: Pass, first: int, end: int, scalar: Any, push: Push, step: Step, is_ftrl: bool, sizes: np.ndarray
+) -> None:
+    """Grow the entries' accumulators, and then take their roots 8 at a time. Each step is left in `sizes`:
+
+    v ← keep · v − pull · s,   w ← weight_keep · w − weight_pull
+    """
+    feature, value = address(rows.features, first), address(rows.values, first)
+    noise, mask = address(rows.dropout, 0), len(rows.dropout) - 1
+    keep, pull, paired, weight_keep, weight_pull = _columns(sizes)
+    weight_growth = np.float32(0) if is_ftrl else step.adaptive * push.slope * push.slope
+    for p in range(end - first):
+        own, x = address(scalar, feature[p] * 4), value[p]
+        paired_x = x * noise[first + p & mask]
+        factor_sum = own[FACTOR_ACCUMULATOR] + push.growth * paired_x * paired_x
+        weight_sum = own[WEIGHT_ACCUMULATOR] + weight_growth * x * x
+        own[FACTOR_ACCUMULATOR], own[WEIGHT_ACCUMULATOR] = factor_sum, weight_sum
+        keep[p], pull[p], paired[p], weight_keep[p], weight_pull[p] = factor_sum, own[DECAY], paired_x, weight_sum, x
+    for p in range(0, end - first, 8):
+        decay, paired_xs = load(address(pull, p), 8), load(address(paired, p), 8)
+        keeps, moves = step_size(load(address(keep, p), 8), decay * (push.row_weight * step.l2), step.rate)
+        pulls = moves * push.slope * paired_xs
+        store(address(keep, p), keeps + pulls * paired_xs)  # an entry is not its own partner
+        store(address(pull, p), pulls)
+        decay = decay * decay * (push.row_weight * step.linear_l2)
+        keeps, moves = step_size(load(address(weight_keep, p), 8), decay, step.rate)
+        store(address(weight_keep, p), keeps)
+        store(address(weight_pull, p), moves * push.slope * load(address(weight_pull, p), 8))
+
+
+@inline
+def _columns(sizes: np.ndarray) -> tuple[Any, Any, Any, Any, Any]:
+    start = address(sizes, 0)
+    return start, address(start, RUN), address(start, 2 * RUN), address(start, 3 * RUN), address(start, 4 * RUN)
+
+
 @kernel
 def train(
     rows: Pass,
@@ -76,19 +123,22 @@ def train(
     first_group: int,
     end_group: int,
     partials: np.ndarray,
+    totals: np.ndarray,
+    sizes: np.ndarray,
     arrivals: np.ndarray,
     thread: int,
 ) -> None:
     """One step for each row, on the groups that this thread owns.
 
     `partials` has shape (2 · groups, batch · (k + 2)): batches use its halves in turn, so one barrier is
-    enough. `bias` is this thread's own copy.
+    enough. This thread has its own `bias`, `totals` (batch, k + 4) and `sizes` (5 · RUN).
     """
     cuts, order = rows.cuts, address(rows.order, 0)
     k, n_groups, n_rows = width(lanes), cuts.shape[1] - 1, len(rows.order)
     feature, value = address(rows.features, 0), address(rows.values, 0)
     noise, mask = address(rows.dropout, 0), len(rows.dropout) - 1
     vectors, scalar = address(factors, 0), address(scalars, 0)
+    keep, pull, _, weight_keep, weight_pull = _columns(sizes)
     for meeting, start in enumerate(range(0, n_rows, step.batch)):
         stop = min(start + step.batch, n_rows)
         half = meeting % 2 * n_groups
@@ -107,10 +157,9 @@ def train(
 
         meet(arrivals, thread, meeting + 1)
 
-        batch_bias = bias[WEIGHT]
+        # In a short loop of its own, the waits for other threads' sums overlap.
         for i in range(start, stop):
-            prefetch_rows(rows, i + step.batch, first_group, end_group)
-            sums, paired, linear, pairs = zeros(lanes), zeros(lanes), batch_bias, np.float32(0)
+            sums, paired, linear, pairs = zeros(lanes), zeros(lanes), bias[WEIGHT], np.float32(0)
             for group in range(n_groups):
                 partial = address(address(partials, half + group), (i - start) * (k + 2))
                 vector = load(partial, lanes)
@@ -119,26 +168,36 @@ def train(
                 linear += partial[k]
                 pairs += partial[k + 1]
             pairs += total(paired)
-            cut, row_weight = address(cuts, order[i]), rows.weights[order[i]]
-            slope = loss_slope(step.loss, linear + pairs, rows.targets[order[i]], row_weight)
-            step_bias(address(bias, 0), slope, step)
-            if thread == 0:
-                rows.scores[i] = linear + pairs
-
             # The mean of |s − x_j v_j|² over m entries is |s|² − (|s|² + 2 · pairs) / m.
-            norm = total(sums * sums)
+            norm, cut, row = total(sums * sums), address(cuts, order[i]), address(totals, i - start)
             norm -= (norm + pairs + pairs) / np.float32(max(cut[n_groups] - cut[0], 1))
-            growth = step.adaptive * step.per_factor * slope * slope * max(norm, np.float32(0))
+            store(row, sums)
+            row[k], row[k + 1] = linear + pairs, max(norm, np.float32(0))
+        for i in range(start, stop):
+            row = address(totals, i - start)
+            row[k + 2] = loss_slope(step.loss, row[k], rows.targets[order[i]], rows.weights[order[i]])
+            if thread == 0:
+                rows.scores[i] = row[k]
+
+        for i in range(start, stop):
+            prefetch_rows(rows, i + step.batch, first_group, end_group)
+            cut, row = address(cuts, order[i]), address(totals, i - start)
+            slope = row[k + 2]
+            step_bias(address(bias, 0), slope, step)
+            push = Push(slope, step.adaptive * step.per_factor * slope * slope * row[k + 1], rows.weights[order[i]])
             # While it steps, this row fetches the parameters of the row one batch ahead.
             ahead = address(cuts, order[min(i + step.batch, n_rows - 1)])[first_group] - cut[first_group]
             ahead = min(ahead, len(rows.features) - cut[end_group])
-            for e in range(cut[first_group], cut[end_group]):
-                coming, j, x = feature[e + ahead], feature[e], value[e]
-                _prefetch_vector(address(vectors, coming * k), lanes)
-                prefetch(address(scalar, coming * 4))
-                own, block, paired_x = address(scalar, j * 4), address(vectors, j * k), x * noise[e & mask]
-                own[FACTOR_ACCUMULATOR] += growth * paired_x * paired_x
-                keep, move = step_size(own[FACTOR_ACCUMULATOR], own[DECAY] * (row_weight * step.l2), step.rate)
-                pull = move * slope * paired_x
-                store(block, load(block, lanes) * (keep + pull * paired_x) - sums * pull)
-                step_weight(own, j, slope * x, row_weight, duals, step)
+            for first in range(cut[first_group], cut[end_group], RUN):
+                end, sums = min(first + RUN, cut[end_group]), load(row, lanes)
+                _size_steps(rows, first, end, scalar, push, step, len(duals) > 0, sizes)
+                for e in range(first, end):
+                    coming, j, p = feature[e + ahead], feature[e], e - first
+                    _prefetch_vector(address(vectors, coming * k), lanes)
+                    prefetch(address(scalar, coming * 4))
+                    own, block = address(scalar, j * 4), address(vectors, j * k)
+                    store(block, load(block, lanes) * keep[p] - sums * pull[p])
+                    if len(duals) > 0:
+                        step_weight(own, j, slope * value[e], push.row_weight, duals, step)
+                    else:
+                        own[WEIGHT] = own[WEIGHT] * weight_keep[p] - weight_pull[p]

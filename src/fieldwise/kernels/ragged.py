@@ -7,6 +7,14 @@ from fieldwise.kernels.simd import address
 
 
 @kernel
+def count_equal(items: np.ndarray, wanted: np.uint8) -> int:
+    count = np.int32(0)
+    for i in range(len(items)):
+        count = np.int32(count + (items[i] == wanted))  # a narrow sum fills the vector registers
+    return int(count)
+
+
+@kernel
 def add_lengths(offsets: np.ndarray, features: np.ndarray, lengths: np.ndarray) -> None:
     """Add to `lengths` each row's number of entries whose feature is not negative."""
     feature = address(features, 0)

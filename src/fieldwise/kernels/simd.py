@@ -144,29 +144,6 @@ def store(_: Any, pointer: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def pair(_: Any, first: Any, second: Any) -> Any:
-    """A vector of two scalars."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        part = ir.Constant(signature.return_type.part_type, None)
-        for place, (scalar, kind) in enumerate(zip(args, signature.args, strict=True)):
-            part = builder.insert_element(part, context.cast(builder, scalar, kind, types.float32), _INT32(place))
-        return cgutils.pack_array(builder, [part])
-
-    return VectorType(2)(first, second), build
-
-
-@intrinsic
-def unpair(_: Any, vector: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        part = builder.extract_value(args[0], 0)
-        scalars = [builder.extract_element(part, _INT32(place)) for place in range(2)]
-        return context.make_tuple(builder, signature.return_type, scalars)
-
-    return types.UniTuple(types.float32, 2)(VectorType(2)), build
-
-
-@intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes, added in halves: the order is the same on every CPU."""
 

@@ -10,6 +10,7 @@ from typing import TextIO
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
+from fieldwise.kernels import ragged
 from fieldwise.limits import MAX_LINE_LENGTH
 
 CHUNK_LENGTH = 2**24
@@ -53,5 +54,5 @@ def read_chunk(file: TextIO, path: Path) -> str:
 
 
 def count_byte(data: bytes, character: str) -> int:
-    """Several times faster than `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(character)))
+    """Several times faster than `bytes.count`, and other threads run meanwhile."""
+    return ragged.count_equal(np.frombuffer(data, np.uint8), np.uint8(ord(character)))

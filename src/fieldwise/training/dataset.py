@@ -25,6 +25,7 @@ _RUN = 16  # rows that a shuffle of a large chunk keeps together, which spares c
 _LARGE_CHUNK_ENTRIES = 2**23
 # A piece is these arrays, and then an int32 index for each block.
 _PER_ROW, _PER_ENTRY = (np.int32, np.float64, np.float64), (np.int32, np.uint16, np.float32)
+_REPEATED = 4, 5  # the fields and the values
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Piece:
     n_rows: int
     n_entries: int
     n_flat_entries: int
+    period: int = 0  # if set, every row has this many entries, with the fields and values that are stored for the first
 
 
 class Store:
@@ -74,9 +76,13 @@ class Store:
         return [self._write(examples.slice(*span)) for span in replace(examples.rows, blocks=()).spans(_PIECE_ENTRIES)]
 
     def _write(self, examples: Examples) -> Piece:
-        rows = examples.rows
-        piece = Piece(self._end, len(rows), len(rows.features), int(rows.flat_lengths().sum()))
-        arrays = [np.diff(rows.offsets), examples.targets, examples.weights, rows.features, rows.fields, rows.values]
+        rows, lengths = examples.rows, np.diff(examples.rows.offsets)
+        period = int(lengths[0]) if lengths[0] and (lengths == lengths[0]).all() else 0
+        if period and not all((array[period:] == array[:-period]).all() for array in (rows.fields, rows.values)):
+            period = 0
+        piece = Piece(self._end, len(rows), len(rows.features), int(rows.flat_lengths().sum()), period)
+        stored = np.s_[: period or None]
+        arrays = [lengths, examples.targets, examples.weights, rows.features, rows.fields[stored], rows.values[stored]]
         arrays += [block.index for block in rows.blocks]
         try:
             self._file.seek(self._end)
@@ -98,8 +104,12 @@ class Store:
         arrays = [np.empty(size, dtype) for size, dtype in zip(ends[-1], self._dtypes(), strict=True)]
         for piece, piece_sizes, piece_ends in zip(pieces, sizes, ends, strict=True):
             self._file.seek(piece.position)
-            for array, size, end in zip(arrays, piece_sizes, piece_ends, strict=True):
-                self._file.readinto(array[end - size : end].data)
+            for number, (array, size, end) in enumerate(zip(arrays, piece_sizes, piece_ends, strict=True)):
+                copies = array[end - size : end].reshape(
+                    (-1, piece.period) if piece.period and number in _REPEATED else (1, size)
+                )
+                self._file.readinto(copies[0].data)
+                copies[1:] = copies[0]
         lengths, targets, weights, features, fields, values, *indices = arrays
         blocks = tuple(replace(block, index=index) for block, index in zip(self._blocks, indices, strict=True))
         targets, weights = (array.astype(np.float32) for array in self.rescale(targets, weights))

@@ -14,16 +14,19 @@ from fieldwise.training.gradient import INITIAL_LENGTH, GradientSolver, cuts_of
 
 _ENTRIES_PER_GROUP = 8
 _MOST_GROUPS = 16
+_ENTRIES_IN_CACHE = 2**17  # a feature that comes less often than once in so many has left the cache
+_COST_OF_A_MISS = 3
 
 
 class FMSolver(GradientSolver):
     largest_batch = 32
 
     def _allocate(self, counts: np.ndarray) -> None:
-        """Groups are ranges of features with equal shares of the entries, and whole columns where possible."""
+        """Groups are ranges of features with equal shares of the work, and whole columns where possible."""
         self.factors = aligned_zeros(self.n_features, self.k)
         n_groups = 2 ** int(np.log2(np.clip(self.width / _ENTRIES_PER_GROUP, 1, _MOST_GROUPS)))
-        shares = np.concatenate([[0], np.cumsum(counts)])
+        is_cached = counts * _ENTRIES_IN_CACHE > counts.sum()
+        shares = np.concatenate([[0], np.cumsum(counts * np.where(is_cached, 1, _COST_OF_A_MISS))])
         wanted = shares[-1] * np.arange(1, n_groups) / n_groups
         inner = np.searchsorted(shares, wanted)
         starts = self.problem.column_starts()
@@ -59,18 +62,8 @@ class FMSolver(GradientSolver):
 
         def train(rows: Pass, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
             groups = thread * n_groups // n_threads, (thread + 1) * n_groups // n_threads
-            fm.train(
-                rows,
-                self.factors,
-                self.scalars,
-                self.duals,
-                bias,
-                step,
-                Lanes(self.k),
-                *groups,
-                partials,
-                arrivals,
-                thread,
-            )
+            scratch = aligned_zeros(step.batch, self.k + 4), aligned_zeros(5 * fm.RUN)
+            parameters = self.factors, self.scalars, self.duals, bias
+            fm.train(rows, *parameters, step, Lanes(self.k), *groups, partials, *scratch, arrivals, thread)
 
         return n_threads, train

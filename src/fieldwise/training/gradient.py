@@ -17,13 +17,12 @@ from fieldwise.kernels.updates import DECAY, WEIGHT, WEIGHT_ACCUMULATOR, Pass, S
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
-from fieldwise.models.scorer import Link
 from fieldwise.rows import Rows
 from fieldwise.training.dataset import Examples
 from fieldwise.training.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Settings
-from fieldwise.training.solver import Solver, total_loss
+from fieldwise.training.solver import Solver
 
 INITIAL_LENGTH = 0.1  # of a new vector
 _PATIENT_STEPS = 10_000  # small vectors take some steps to grow, however few rows an epoch has
@@ -197,8 +196,12 @@ class GradientSolver(Solver):
         dropout = self.settings.dropout
         kept = rng.random(_DROPOUT_LENGTH if dropout else 1) >= dropout
         scores = self._pass(chunk, order, (kept / (1 - dropout)).astype(np.float32), progress)
-        predictions = Link("identity" if self.problem.is_regression else "logistic").predict(scores[None].astype(float))
-        return total_loss(predictions, chunk.targets[order], chunk.weights[order], self.problem.is_regression)
+        targets = chunk.targets.take(order)
+        if self.problem.is_regression:
+            losses = (scores - targets) ** 2
+        else:  # from the scores, since float32 probabilities would round to 1
+            losses = np.log1p(np.exp(-np.abs(scores))) + np.maximum(scores, 0) - targets * scores
+        return float((losses * chunk.weights.take(order)).sum(dtype=float))
 
     def end_epoch(self, number: int) -> None:
         with np.errstate(all="ignore"):  # a sum is finite only if every term is

@@ -33,6 +33,22 @@ def test_an_epoch_visits_every_row_once_in_bounded_chunks(streaming):
     assert all((chunk.targets == chunk.rows.features).all() and len(chunk) < 1300 for chunk, _ in chunks)
 
 
+@pytest.mark.parametrize("odd_one", [None, "fields", "values", "offsets"])
+def test_stored_rows_come_back_whether_or_not_they_repeat_a_pattern(streaming, odd_one):
+    given = {
+        "features": np.arange(900),
+        "values": np.tile([1, 0.5, 2], 300),
+        "offsets": np.arange(301) * 3,
+        "fields": np.tile([0, 1, 3], 300),
+    }
+    if odd_one:
+        given[odd_one][200] -= 1
+    store = Store()
+    pieces = store.write(Examples(Rows.of(**given), np.zeros(300), np.ones(300)))
+    assert sum(not piece.period for piece in pieces) == bool(odd_one) < len(pieces)
+    np.testing.assert_equal(store.read(pieces).rows.state(), given)
+
+
 def test_a_streamed_file_sorted_by_label_trains_as_well_as_a_shuffled_frame(tmp_path, request):
     table, new = (clicks(n, seed).drop("score") for n, seed in ((6000, 0), (2000, 1)))
     columns = {"rated": fw.History("user", "item", mode="all")}

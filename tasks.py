@@ -47,7 +47,9 @@ def example() -> None:
 
 def test(*arguments: str) -> None:
     install("dev")
-    python("-m", "pytest", *(arguments or ["-q", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]))
+    # Reordered, the few long tests on Ray would run last and alone.
+    in_parallel = "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder"
+    python("-m", "pytest", *(arguments or ["-q", *in_parallel]))
 
 
 def benchmark(*names: str) -> None:

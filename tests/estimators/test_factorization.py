@@ -67,6 +67,7 @@ def test_any_number_of_threads_gives_the_same_bits(kind, solver, tmp_path, monke
     teams, run_together = set(), gradient.run_together
     monkeypatch.setattr(gradient, "run_together", lambda work, n: (teams.add(n), run_together(work, n)))
     monkeypatch.setattr(gradient, "_WORK_PER_MEETING", 1)
+    monkeypatch.setattr(gradient, "_WORK_PER_START", 1)
     X, y = task_for(kind(), 1500)
     X, columns = every_kind(X)
     X = X.with_columns(**{f"c{i}": np.random.default_rng(i).choice(list("abcd"), len(X)) for i in range(25)})

@@ -45,7 +45,7 @@ def test_stored_rows_come_back_whether_or_not_they_repeat_a_pattern(streaming, o
         given[odd_one][200] -= 1
     store = Store()
     pieces = store.write(Examples(Rows.of(**given), np.zeros(300), np.ones(300)))
-    assert sum(not piece.period for piece in pieces) == bool(odd_one) < len(pieces)
+    assert {piece.period for piece in pieces} == ({0, 3} if odd_one else {3})
     np.testing.assert_equal(store.read(pieces).rows.state(), given)
 
 
@@ -106,7 +106,7 @@ def test_a_checkpoint_of_other_rows_is_not_used(tmp_path, monkeypatch):
     np.testing.assert_array_equal(model.coef_, fw.FMRegressor(**QUICK).fit(clicks(100, seed=1), "score").coef_)
 
 
-def test_ctrl_c_ends_a_fit_inside_an_epoch_and_leaves_no_thread(monkeypatch):
+def test_ctrl_c_ends_a_fit_inside_an_epoch_and_leaves_no_thread(monkeypatch, request):
     table, calls, run = clicks(3000).drop("score"), [], gradient.GradientSolver._run
 
     def interrupted(*arguments):
@@ -117,7 +117,10 @@ def test_ctrl_c_ends_a_fit_inside_an_epoch_and_leaves_no_thread(monkeypatch):
 
     monkeypatch.setattr(gradient.GradientSolver, "_run", interrupted)
     monkeypatch.setattr(gradient, "_WORK_PER_CALL", 4000)
+    monkeypatch.setattr(gradient, "_WORK_PER_START", 1)
     before = threading.active_count()
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         fw.FMClassifier(**QUICK, n_jobs=2).fit(table, "clicked")
     time.sleep(0.01)

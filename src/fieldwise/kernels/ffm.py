@@ -118,7 +118,7 @@ def _entry(rows: Pass, e: int) -> tuple[int, float]:
 
 @inline
 def _gather(
-    rows: Pass, cut: Any, a: int, b: int, tables: Tables, lanes: Lanes, numbers: np.ndarray, floats: np.ndarray
+    rows: Pass, cut: Any, a: int, b: int, tables: Tables, n: int, numbers: np.ndarray, floats: np.ndarray
 ) -> Side:
     """A field with one entry stands for that entry's block. Any other is summed into its spare block.
 
@@ -150,7 +150,7 @@ def _gather(
                     sums = sums + load(address(blocks, member * length + offset), 8) * share
                 store(address(blocks, j * length + offset), sums)
         features[p], places[p], e = j, j * length, stop
-    n_slots = -(-n_fields // side(lanes)) * side(lanes)
+    n_slots = -(-n_fields // n) * n
     for p in range(n_fields, n_slots):
         features[p], places[p], xs[p] = spare + p, (spare + p) * length, 0
     pointers = features, places, address(numbers, 2), xs, address(floats, 1), address(floats, 2)
@@ -312,9 +312,9 @@ def train(
             prefetch_rows(rows, i + step.batch, 0, n_groups)
             for tile in range(len(tiles)):
                 a, b = tiles[tile, 0], tiles[tile, 1]
-                left = right = _gather(rows, cut, a, b, tables, lanes, left_numbers, left_floats)
+                left = right = _gather(rows, cut, a, b, tables, side(lanes), left_numbers, left_floats)
                 if a != b:
-                    right = _gather(rows, cut, b, a, tables, lanes, right_numbers, right_floats)
+                    right = _gather(rows, cut, b, a, tables, side(lanes), right_numbers, right_floats)
                 part = _score_pairs(left, right, a == b, lanes)
                 squares[i - start, tile] = _mean_square(left, i * 8 % (right.n_fields * width(lanes)) // 8 * 8)
                 if a == b and left.has_lists:
@@ -340,10 +340,10 @@ def train(
                 a, b = tiles[tile, 0], tiles[tile, 1]
                 growth = step.adaptive * slope * slope * squares[i - start, tile]
                 push, coming = Push(slope, growth, weight * step.l2, step.rate), address(feature, min(ahead[a], last))
-                left = right = _gather(rows, cut, a, b, tables, lanes, left_numbers, left_floats)
+                left = right = _gather(rows, cut, a, b, tables, side(lanes), left_numbers, left_floats)
                 _size_steps(left, coming, length, tables.spares[0], push)
                 if a != b:
-                    right = _gather(rows, cut, b, a, tables, lanes, right_numbers, right_floats)
+                    right = _gather(rows, cut, b, a, tables, side(lanes), right_numbers, right_floats)
                     _size_steps(right, address(feature, min(ahead[b], last)), length, tables.spares[0], push)
                 _step_pairs(left, right, a == b, lanes)
                 _step_lists(rows, cut[a], cut[a + 1], bounds[a], left, a == b, length, push, lanes)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fieldwise.errors import FieldwiseError, needing, quoted
+from fieldwise.kernels.team import run_each
 from fieldwise.networks.architecture import Architecture
 from fieldwise.rows import Rows
 
@@ -81,11 +82,16 @@ class NetworkScorer:
         )
 
     def score(self, rows: Rows, n_threads: int = 1) -> np.ndarray:
-        network = self.network
+        """Threads share out the batches. PyTorch's own would split sums, and so change their bits."""
+        network, batches = self.network, list(batches_of(rows, self.architecture))
         from fieldwise.networks.runtime import threads
 
-        with threads(n_threads):
-            scores = [network(self.embed(batch)).numpy(force=True) for batch in batches_of(rows, self.architecture)]
+        def score_batch(batch: Rows) -> np.ndarray:
+            with threads(1):
+                return network(self.embed(batch)).numpy(force=True)
+
+        with threads(1):
+            scores = run_each(score_batch, batches, n_threads if len(batches) > 1 else 1)
         return np.concatenate([np.empty(0), *scores])[None]
 
     def state(self) -> dict[str, Any]:

@@ -28,6 +28,7 @@ INITIAL_LENGTH = 0.1  # of a new vector
 _PATIENT_STEPS = 10_000  # small vectors take some steps to grow, however few rows an epoch has
 _WORK_PER_CALL = 2**27  # floats stepped in one kernel call: some 50 ms, after which Ctrl-C is heard
 _WORK_PER_MEETING = 2**12  # floats that each thread must step in a batch to pay for the barrier
+_WORK_PER_START = 2**23  # and in a call, to pay for starting it
 _DROPOUT_LENGTH = 2**13
 _LARGEST_SANE_SCORE = 1e4
 
@@ -226,7 +227,8 @@ class GradientSolver(Solver):
         while start < len(order):
             stop = min(start + int(max(min(self.n_steps, _WORK_PER_CALL / row_work), 64)), len(order))
             step = self._step()
-            most_threads = int(np.clip(step.batch * row_work // _WORK_PER_MEETING, 1, self.settings.n_threads))
+            paid_for = min(step.batch * row_work // _WORK_PER_MEETING, (stop - start) * row_work // _WORK_PER_START)
+            most_threads = int(np.clip(paid_for, 1, self.settings.n_threads))
             self._run(everything._replace(order=order[start:stop], scores=scores[start:stop]), step, most_threads)
             if not np.abs(scores[start:stop]).mean() < _LARGEST_SANE_SCORE:
                 raise self._diverged()

@@ -82,7 +82,7 @@ def transposed(_: Any, square: Any, lanes: Any) -> Any:
         strips = cgutils.unpack_tuple(builder, args[0])
         picks = [[lane for lane in range(2 * n * k) if lane // k % 2 == parity] for parity in range(2)]
         for _ in range(n.bit_length() - 1):
-            strips = [shuffle(builder, *strips[i : i + 2], own) for own in picks for i in range(0, n, 2)]
+            strips = [shuffle(builder, strips[i], strips[i + 1], own) for own in picks for i in range(0, n, 2)]
         return cgutils.pack_array(builder, strips)
 
     return square(square, lanes), build

@@ -7,10 +7,8 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("estimator_suite", "support")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ |= {
-    "OMP_WAIT_POLICY": "passive",
-    "OPENBLAS_NUM_THREADS": "1",
-}  # Idle threads would spin on other tests' cores.
+# Idle threads would spin on other tests' cores.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -90,6 +90,15 @@ def places_of(builder: Any, pointer: Any, vector: VectorType) -> list[Any]:
     return [builder.gep(start, [_INT32(part)]) for part in range(vector.n_parts)]
 
 
+def load_parts(builder: Any, places: list[Any]) -> Any:
+    return cgutils.pack_array(builder, [builder.load(place, align=4) for place in places])
+
+
+def store_parts(builder: Any, vector: Any, places: list[Any]) -> None:
+    for part, place in zip(cgutils.unpack_tuple(builder, vector), places, strict=True):
+        builder.store(part, place, align=4)
+
+
 @intrinsic
 def width(_: Any, lanes: Any) -> Any:
     """The vector length, as a constant."""
@@ -125,9 +134,7 @@ def load(_: Any, pointer: Any, lanes: Any) -> Any:
     vector = VectorType(_count(lanes))
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.pack_array(
-            builder, [builder.load(place, align=4) for place in places_of(builder, args[0], vector)]
-        )
+        return load_parts(builder, places_of(builder, args[0], vector))
 
     return vector(pointer, lanes), build
 
@@ -135,10 +142,7 @@ def load(_: Any, pointer: Any, lanes: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for part, place in zip(
-            cgutils.unpack_tuple(builder, args[1]), places_of(builder, args[0], vector), strict=True
-        ):
-            builder.store(part, place, align=4)
+        store_parts(builder, args[1], places_of(builder, args[0], vector))
 
     return types.void(pointer, vector), build
 

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fieldwise.kernels.simd import VectorType, parts_of, places_of, shuffle
+from fieldwise.kernels.simd import VectorType, load_parts, parts_of, places_of, shuffle, store_parts
 
 _INT32 = ir.IntType(32)
 
@@ -46,8 +46,7 @@ def side(_: Any, lanes: Any) -> Any:
 @intrinsic
 def load_square(_: Any, start: Any, places: Any, lanes: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        parts = [builder.load(place, align=4) for place in _places(builder, args[0], args[1], lanes)]
-        return cgutils.pack_array(builder, parts)
+        return load_parts(builder, _places(builder, args[0], args[1], lanes))
 
     return _square(lanes)(start, places, lanes), build
 
@@ -55,9 +54,7 @@ def load_square(_: Any, start: Any, places: Any, lanes: Any) -> Any:
 @intrinsic
 def store_square(_: Any, start: Any, places: Any, square: Any, lanes: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        targets = _places(builder, args[0], args[1], lanes)
-        for part, place in zip(cgutils.unpack_tuple(builder, args[2]), targets, strict=True):
-            builder.store(part, place, align=4)
+        store_parts(builder, args[2], _places(builder, args[0], args[1], lanes))
 
     return types.void(start, places, square, lanes), build
 

@@ -84,7 +84,8 @@ def run_together(work: Callable[[int, np.ndarray], None], n_threads: int) -> Non
 
 def run_each(work: Callable[[Any], T], items: Iterable[Any], n_threads: int) -> list[T]:
     """`work` of each item, in order, on up to `n_threads` threads."""
-    if n_threads == 1:
+    items = list(items)
+    if n_threads == 1 or len(items) < 2:
         return [work(item) for item in items]
     with ThreadPoolExecutor(n_threads) as pool:
         return list(pool.map(work, items))

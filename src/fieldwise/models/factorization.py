@@ -69,8 +69,7 @@ class Factorization:
                 else:
                     fm.score(part.offsets, part.features, part.values, weights, factors, Lanes(k), *out)
 
-        spans = list(rows.spans(_ENTRIES_PER_CALL))
-        run_each(fill, spans, n_threads if len(spans) > 1 else 1)
+        run_each(fill, rows.spans(_ENTRIES_PER_CALL), n_threads)
         return linear, pairs
 
     def score(self, rows: Rows, n_threads: int = 1) -> np.ndarray:

@@ -83,7 +83,7 @@ class NetworkScorer:
 
     def score(self, rows: Rows, n_threads: int = 1) -> np.ndarray:
         """Threads share out the batches. PyTorch's own would split sums, and so change their bits."""
-        network, batches = self.network, list(batches_of(rows, self.architecture))
+        network = self.network
         from fieldwise.networks.runtime import threads
 
         def score_batch(batch: Rows) -> np.ndarray:
@@ -91,7 +91,7 @@ class NetworkScorer:
                 return network(self.embed(batch)).numpy(force=True)
 
         with threads(1):
-            scores = run_each(score_batch, batches, n_threads if len(batches) > 1 else 1)
+            scores = run_each(score_batch, batches_of(rows, self.architecture), n_threads)
         return np.concatenate([np.empty(0), *scores])[None]
 
     def state(self) -> dict[str, Any]:

@@ -164,7 +164,7 @@ class Chain:
             stream.standard_normal(dtype=np.float32, out=part)
             part *= np.float32(np.sqrt(self.noise_variance))
 
-        run_each(fill, zip(parts, rng.spawn(len(parts)), strict=True), min(self.design.n_threads, len(parts)))
+        run_each(fill, zip(parts, rng.spawn(len(parts)), strict=True), self.design.n_threads)
 
     def step(self, rng: np.random.Generator) -> None:
         if self.probit:

@@ -4,7 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -16,7 +19,7 @@ from sklearn.metrics import log_loss
 from support import QUICK, clicks
 
 import fieldwise as fw
-from fieldwise.distributed import cluster, scoring
+from fieldwise.distributed import cluster, pool, scoring
 from fieldwise.distributed.dispatch import fit_anywhere
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
@@ -134,22 +137,44 @@ run(sys.argv[1:])
             fw.FMClassifier(workers=3).fit(logs, "clicked")
 
     def test_predictions_are_written_in_parallel_and_outlive_a_worker(self, cli, logs, monkeypatch):
-        write, estimator = scoring._write_on_worker, fw.FMClassifier(**QUICK).fit(logs, "clicked")
+        writer, estimator = scoring._writer, fw.FMClassifier(**QUICK).fit(logs, "clicked")
         estimator.save("ads.fw")
 
-        def dying_once(jobs, *rest):
-            if len(jobs) == 1 and not Path("died").exists():
+        def dying_once(write, job):
+            if job[1].name == "1.parquet" and not Path("died").exists():
                 Path("died").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            write(jobs, *rest)
+            write(job)
 
-        monkeypatch.setattr(scoring, "_write_on_worker", lambda *given: dying_once(*given))
+        monkeypatch.setattr(scoring, "_writer", lambda *given: partial(dying_once, writer(*given)))
         cli("predict", "ads.fw", logs, "--workers", 2, "--keep", "user", "-o", "scores")
         assert Path("died").exists()
         for day in range(3):
             table, written = (pl.read_parquet(f"{folder}/{day}.parquet") for folder in ("logs", "scores"))
             assert written["user"].equals(table["user"])
             np.testing.assert_array_equal(written["prediction"], estimator.predict_proba(table)[:, 1])
+
+    def test_after_an_error_the_items_begun_are_finished_and_no_more(self, logs):
+        def work(name):
+            if name == "bad":
+                raise fw.FieldwiseError("a bad item")
+            while not Path("noticed").exists():
+                time.sleep(0.05)
+            time.sleep(0.5)
+            Path(name).touch()
+
+        def noticing(error):
+            Path("noticed").touch()
+            return cause_of(error)
+
+        cause_of = cluster.cause_of
+        with mock.patch.object(cluster, "cause_of", noticing), pytest.raises(fw.FieldwiseError, match="a bad item"):
+            pool.work_through(["bad", "begun", "later"], lambda: work, n_workers=2, n_cpus=1)
+        assert Path("begun").exists() and not Path("later").exists()
+
+    def test_workers_take_turns_where_there_is_room_for_one(self, logs):
+        pool.work_through(["a", "b", "c"], lambda: lambda name: Path(name).touch(), n_workers=2, n_cpus=2)
+        assert all(Path(name).exists() for name in "abc")
 
     def test_ray_train_replaces_a_killed_worker(self, logs, capfd):
         class Dying(torch.nn.Module):

@@ -13,6 +13,7 @@ def test_in_a_namespace(isolated, cases):
     if obstacle := isolated.obstacle():
         pytest.skip(f"Ray goes online unless it is in a network namespace, and none can be made here: {obstacle}")
     path = Path(__file__).with_name(f"{cases}.py")
-    command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", "--durations=5", path]
+    # The default capture would swallow the last words of a crash in Ray's C++.
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", "--capture=sys", "--durations=5", path]
     run = isolated.run(command, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from fieldwise.distributed.cluster import RESTARTS, enter, results
+from fieldwise.distributed.cluster import enter, results, workers_of
 from fieldwise.distributed.crew import Crew, Handle, Method
 from fieldwise.distributed.gradient import GradientSite
 from fieldwise.distributed.shard import Shard
@@ -36,9 +36,8 @@ class _Worker:
 class RayCrew(Crew):
     def __init__(self, size: int, n_threads: int) -> None:
         self.size = size
-        remote: Any = ray.remote(num_cpus=n_threads, max_restarts=RESTARTS, max_task_retries=-1)(_Worker)
-        spread = remote.options(scheduling_strategy="SPREAD")
-        self.actors = [spread.remote(worker, size, n_threads, Path.cwd()) for worker in range(size)]
+        worker_class = workers_of(_Worker, n_threads)
+        self.actors = [worker_class.remote(worker, size, n_threads, Path.cwd()) for worker in range(size)]
 
     def call(self, worker: int, method: Method, *arguments: Any) -> Handle:
         return self.actors[worker].call.remote(method, *arguments)

@@ -103,18 +103,6 @@ def results(handles: list[Any]) -> list[Any]:
         raise cause_of(error) from None
 
 
-def _task(folder: Path, work: Callable[..., None], *arguments: Any) -> None:
-    enter(folder)
-    work(*arguments)
-
-
-def run_tasks(work: Callable[..., None], items: list[Any], shared: Any, *arguments: Any, n_cpus: int) -> None:
-    """`work(item, shared, *arguments)` for all items at once. Ray runs one again if its process is lost."""
-    task = ray.remote(num_cpus=n_cpus, max_retries=RESTARTS, scheduling_strategy="SPREAD")(_task)
-    shared = ray.put(shared)
-    handles = [task.remote(Path.cwd(), work, item, shared, *arguments) for item in items]
-    try:
-        results(handles)
-    finally:
-        for handle in handles:
-            ray.cancel(handle)
+def workers_of(cls: type, n_cpus: int) -> Any:
+    """An actor class whose lost instances Ray starts again, empty, and whose calls it then repeats."""
+    return ray.remote(num_cpus=n_cpus, max_restarts=RESTARTS, max_task_retries=-1, scheduling_strategy="SPREAD")(cls)

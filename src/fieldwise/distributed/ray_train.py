@@ -116,11 +116,15 @@ def _device(settings: Settings, n_workers: int) -> str:
     return "cuda" if wanted != "cpu" and n_gpus >= n_workers else "cpu"
 
 
+def _has_ended(running: Any) -> bool:
+    return bool(ray.wait([running], timeout=0)[0])
+
+
 def _follow(queue: Queue, running: Any, progress: Progress) -> Model:
     """Show the workers' messages, and return their model once Ray Train has ended."""
     state, has_started = None, False
     while True:
-        has_ended = bool(ray.wait([running], timeout=0)[0])
+        has_ended = _has_ended(running)
         try:
             name, *arguments = queue.get(timeout=0.2)
         except Empty:
@@ -160,9 +164,10 @@ def fit_on_workers(
     try:
         model = _follow(queue, running, progress)
     finally:
-        # Ray Train takes this for Ctrl-C, and frees its CPUs. If it were killed, they would stay reserved.
-        ray.cancel(running, recursive=False)
-        ray.wait([running], timeout=_SECONDS_TO_ABORT)
+        if not _has_ended(running):  # Cancelling a task just as it ends can crash Ray's driver.
+            # Ray Train takes this for Ctrl-C, and frees its CPUs. If it were killed, they would stay reserved.
+            ray.cancel(running, recursive=False)
+            ray.wait([running], timeout=_SECONDS_TO_ABORT)
         queue.shutdown(force=True)
     if isinstance(model.scorer, NetworkScorer):
         model.scorer.module_class = option(settings, "network")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,25 +51,13 @@ def _make_room(outputs: list[Path], inputs: list[Path]) -> None:
         check_writable(output)
 
 
-def _dealt(jobs: list[Job], n_workers: int) -> list[list[Job]]:
-    """The largest file first, each to the worker with the fewest bytes."""
-    sizes = [Path(table.label).stat().st_size + 1 for table, _ in jobs]
-    hands: list[list[Job]] = [[] for _ in range(n_workers)]
-    loads = [0] * n_workers
-    for size, job in sorted(zip(sizes, jobs, strict=True), key=lambda pair: -pair[0]):
-        lightest = loads.index(min(loads))
-        hands[lightest].append(job)
-        loads[lightest] += size
-    return hands
+def _write(model: Model, columns: PredictionTable, n_threads: int, job: Job) -> None:
+    table, output = job
+    write_frames(columns.frames(model, table, n_threads), output)
 
 
-def _write(model: Model, jobs: list[Job], columns: PredictionTable, n_threads: int) -> None:
-    for table, output in jobs:
-        write_frames(columns.frames(model, table, n_threads), output)
-
-
-def _write_on_worker(jobs: list[Job], state: dict[str, Any], columns: PredictionTable, n_threads: int) -> None:
-    _write(Model.from_state(deepcopy(state)), jobs, columns, n_threads)  # Ray's arrays are read-only
+def _writer(state: dict[str, Any], columns: PredictionTable, n_threads: int) -> Callable[[Job], None]:
+    return partial(_write, Model.from_state(deepcopy(state)), columns, n_threads)  # Ray's arrays are read-only
 
 
 def predict_files(
@@ -98,13 +87,15 @@ def predict_files(
     _make_room(outputs, [Path(model).expanduser(), *inputs])
     jobs = list(zip(tables, outputs, strict=True))
     if workers is None:
-        _write(fitted, jobs, columns, thread_count(n_jobs))
+        for job in jobs:
+            _write(fitted, columns, thread_count(n_jobs), job)
         return outputs
 
-    from fieldwise.distributed import cluster
+    from fieldwise.distributed import cluster, pool
 
-    hands = _dealt(jobs, min(workers, len(jobs)))
-    with cluster.connected(ray_address, len(hands), n_jobs):
-        n_threads = cluster.threads_each(len(hands), n_jobs, logging.getLogger("fieldwise").warning)
-        cluster.run_tasks(_write_on_worker, hands, fitted.state(), columns, n_threads, n_cpus=n_threads)
+    n_workers = min(workers, len(jobs))
+    jobs.sort(key=lambda job: -Path(job[0].label).stat().st_size)  # so that no large file is left to the end
+    with cluster.connected(ray_address, n_workers, n_jobs):
+        n_threads = cluster.threads_each(n_workers, n_jobs, logging.getLogger("fieldwise").warning)
+        pool.work_through(jobs, partial(_writer, fitted.state(), columns, n_threads), n_workers, n_threads)
     return outputs

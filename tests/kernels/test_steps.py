@@ -89,3 +89,18 @@ def test_the_linear_model_converges_to_ridge_and_to_logistic_regression(solver):
         m.fit(X, table["clicked"].to_numpy()) for m in (fw.FMClassifier(0, **settings), LogisticRegression(C=1 / 5))
     )
     np.testing.assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=0.03)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_groups_of_an_encoded_matrix_are_whole_columns(seed):
+    rng, n_rows = np.random.default_rng(seed), 500
+    sizes = rng.integers(2, 40, 39)
+    features = np.cumsum(sizes) - sizes + rng.integers(0, sizes, (n_rows, 39))
+    matrix = scipy.sparse.csr_array((np.ones(features.size), features.ravel(), np.arange(n_rows + 1) * 39))
+    settings = Settings(model="fm", solver="adagrad", n_factors=4, learning_rate=RATE, l2=0.3, early_stopping=False)
+    data = Labelled.of(matrix, np.arange(n_rows) % 2, rng.uniform(0.5, 2, n_rows))
+    problem = prepare(data, None, settings, Store(), QUIET)
+    _, cuts = catalog.solver_class(settings)(problem, settings)._grouped(problem.train.whole.rows)
+    lengths = np.diff(cuts)
+    assert lengths.shape[1] == 4 and lengths.min() >= 8
+    assert (lengths == lengths[0]).all()

@@ -347,8 +347,8 @@ def train(
                     _size_steps(right, address(feature, min(ahead[b], last)), length, tables.spares[0], push)
                 _step_pairs(left, right, a == b, lanes)
                 _step_lists(rows, cut[a], cut[a + 1], bounds[a], left, a == b, length, push, lanes)
-                if a != b:
-                    _step_lists(rows, cut[b], cut[b + 1], bounds[b], right, False, length, push, lanes)
+                if a != b:  # A literal False for `same` would compile the helper a second time.
+                    _step_lists(rows, cut[b], cut[b + 1], bounds[b], right, a == b, length, push, lanes)
                 if b == min(a + 1, n_groups - 1):
                     for p in range(left.n_fields):
                         prefetch(address(scalars, coming[p]))

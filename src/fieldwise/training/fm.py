@@ -18,6 +18,16 @@ _ENTRIES_IN_CACHE = 2**17  # a feature that comes less often than once in so man
 _COST_OF_A_MISS = 3
 
 
+def _whole_entries(counts: np.ndarray, width: float) -> np.ndarray:
+    """The features below which the mean row has 0, 1, 2… entries.
+
+    In encoded one-hot rows these are the columns' starts. A group then has as many entries in every row, and the
+    CPU foresees where its loops end.
+    """
+    below = np.concatenate([[0], np.cumsum(counts)])
+    return np.searchsorted(below, below[-1] * (np.arange(int(width)) / width - 1e-12))
+
+
 class FMSolver(GradientSolver):
     largest_batch = 32
 
@@ -28,10 +38,10 @@ class FMSolver(GradientSolver):
         is_cached = counts * _ENTRIES_IN_CACHE > counts.sum()
         shares = np.concatenate([[0], np.cumsum(counts * np.where(is_cached, 1, _COST_OF_A_MISS))])
         wanted = shares[-1] * np.arange(1, n_groups) / n_groups
-        inner = np.searchsorted(shares, wanted)
         starts = self.problem.column_starts()
-        if len(starts) >= n_groups:
-            inner = starts[np.abs(shares[starts] - wanted[:, None]).argmin(1)]
+        if len(starts) < n_groups:
+            starts = _whole_entries(counts, self.width)
+        inner = starts[np.abs(shares[starts] - wanted[:, None]).argmin(1)]
         self.bounds = np.concatenate([[0], inner, [self.n_features]]).astype(np.int64)
 
     def _draw(self, features: np.ndarray) -> None:

@@ -191,13 +191,15 @@ def train(
             for first in range(cut[first_group], cut[end_group], RUN):
                 end, sums = min(first + RUN, cut[end_group]), load(row, lanes)
                 _size_steps(rows, first, end, scalar, push, step, len(duals) > 0, sizes)
+                if len(duals) > 0:  # FTRL steps the weights here, which keeps a branch out of the next loop.
+                    for e in range(first, end):
+                        own = address(scalar, feature[e] * 4)
+                        step_weight(own, feature[e], slope * value[e], push.row_weight, duals, step)
+                        weight_keep[e - first], weight_pull[e - first] = 1, 0
                 for e in range(first, end):
                     coming, j, p = feature[e + ahead], feature[e], e - first
                     _prefetch_vector(address(vectors, coming * k), lanes)
                     prefetch(address(scalar, coming * 4))
                     own, block = address(scalar, j * 4), address(vectors, j * k)
                     store(block, load(block, lanes) * keep[p] - sums * pull[p])
-                    if len(duals) > 0:
-                        step_weight(own, j, slope * value[e], push.row_weight, duals, step)
-                    else:
-                        own[WEIGHT] = own[WEIGHT] * weight_keep[p] - weight_pull[p]
+                    own[WEIGHT] = own[WEIGHT] * weight_keep[p] - weight_pull[p]

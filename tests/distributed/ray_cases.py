@@ -7,7 +7,6 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -154,7 +153,9 @@ run(sys.argv[1:])
             assert written["user"].equals(table["user"])
             np.testing.assert_array_equal(written["prediction"], estimator.predict_proba(table)[:, 1])
 
-    def test_after_an_error_the_items_begun_are_finished_and_no_more(self, logs):
+    def test_after_an_error_the_items_begun_are_finished_and_no_more(self, logs, monkeypatch):
+        cause_of = cluster.cause_of
+
         def work(name):
             if name == "bad":
                 raise fw.FieldwiseError("a bad item")
@@ -167,8 +168,8 @@ run(sys.argv[1:])
             Path("noticed").touch()
             return cause_of(error)
 
-        cause_of = cluster.cause_of
-        with mock.patch.object(cluster, "cause_of", noticing), pytest.raises(fw.FieldwiseError, match="a bad item"):
+        monkeypatch.setattr(cluster, "cause_of", noticing)
+        with pytest.raises(fw.FieldwiseError, match="a bad item"):
             pool.work_through(["bad", "begun", "later"], lambda: work, n_workers=2, n_cpus=1)
         assert Path("begun").exists() and not Path("later").exists()
 

@@ -28,7 +28,7 @@ from fieldwise.features.labelled import Labelled
 from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import Settings
-from fieldwise.training.solver import total_loss
+from fieldwise.training.solvers.base import total_loss
 
 CRITEO = Path(os.environ.get("FIELDWISE_DATA", HERE.parents[1] / "shared" / "data")) / "criteo"
 FIXED = Settings(solver="adagrad", learning_rate=0.02, l2=1.0, linear_l2=10.0, dropout=0.0, n_jobs=1)

@@ -12,9 +12,9 @@ from common import HERE, WORK, Row, peers_python, run_process, seconds, show
 from sklearn.metrics import log_loss
 
 from fieldwise.features.labelled import Labelled
-from fieldwise.training import catalog
-from fieldwise.training.dataset import Store
-from fieldwise.training.problem import Problem, prepare
+from fieldwise.training import registry
+from fieldwise.training.data.dataset import Store
+from fieldwise.training.data.problem import Problem, prepare
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
 
@@ -45,7 +45,7 @@ def encoded() -> Problem:
 
 def our_epochs(problem: Problem, settings: Settings, n_epochs: int = N_EPOCHS) -> tuple[list[float], list[float]]:
     """Each epoch's seconds and test loss."""
-    solver_class = catalog.solver_class(settings)
+    solver_class = registry.solver_class(settings)
     solver_class(replace(problem, train=problem.valid), settings).epoch(1, QUIET)  # compiles, or loads the kernels
     solver, times, losses = solver_class(problem, settings), [], []
     for number in range(1, n_epochs + 1):

@@ -9,9 +9,9 @@ import scipy.sparse
 from common import Row, seconds, show
 
 from fieldwise.features.labelled import Labelled
-from fieldwise.training import catalog
-from fieldwise.training.dataset import Store
-from fieldwise.training.problem import Problem, prepare
+from fieldwise.training import registry
+from fieldwise.training.data.dataset import Store
+from fieldwise.training.data.problem import Problem, prepare
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
 
@@ -37,7 +37,7 @@ def bandwidth() -> float:
 
 def timed(job: str, problem: Problem, limit: float, **changes: object) -> Iterator[Row]:
     settings = replace(SETTINGS, **changes)
-    solver, data = catalog.solver_class(settings)(problem, settings), problem.train
+    solver, data = registry.solver_class(settings)(problem, settings), problem.train
     train = min(seconds(lambda number=number: solver.epoch(number, QUIET)) for number in (1, 2, 3))
     scorer = solver.scorer()
     score = min(seconds(lambda: scorer.score(data.whole.rows, settings.n_threads)) for _ in range(2))

@@ -102,7 +102,8 @@ class TestOnARunningRay:
         driver = """
 import os, sys
 from fieldwise.cli.app import run
-from fieldwise.training import checkpoints, console
+from fieldwise.training import checkpoints
+from fieldwise import console
 checkpoints.SECONDS_BETWEEN = 0
 console.ConsoleProgress.epoch = lambda _, record: record["epoch"] < 3 or os.kill(os.getpid(), 9)
 run(sys.argv[1:])

@@ -10,8 +10,8 @@ from support import clicks
 
 import fieldwise as fw
 from fieldwise.training import checkpoints
-from fieldwise.training.gradient import GradientSolver
 from fieldwise.training.progress import Progress
+from fieldwise.training.solvers.sgd.solver import GradientSolver
 
 TRAIN, VALID = (clicks(n_rows, seed).drop("score") for seed, n_rows in enumerate((6000, 3000)))
 SOLVERS = [{}, {"model": "ffm"}, {"model": "linear", "n_factors": 0}, {"solver": "ftrl", "l1": 2.0}]

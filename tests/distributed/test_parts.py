@@ -10,8 +10,8 @@ from fieldwise.distributed.parts import split_table
 from fieldwise.distributed.rounds import round_ends, rows_by_round
 from fieldwise.rows import Rows
 from fieldwise.tables.sources import open_table
-from fieldwise.training import dataset
-from fieldwise.training.dataset import Dataset, Examples, Piece, Store
+from fieldwise.training.data import dataset
+from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
 
 
 def write(path, ids):

@@ -8,7 +8,7 @@ from support import clicks
 
 import fieldwise as fw
 from fieldwise.distributed.shard import Shard
-from fieldwise.features.numbers import Sample
+from fieldwise.features.coders.numbers import Sample
 from fieldwise.tables.delimited import DelimitedFile
 
 
@@ -116,10 +116,10 @@ def test_the_driver_reads_no_rows(fit_on, remote, tmp_path, monkeypatch):
 
 
 def test_the_search_sees_every_shard(fit_on, monkeypatch):
-    from fieldwise.training import tuning
+    from fieldwise.training.tuning import search
 
-    seen, choose = [], tuning.choose
-    monkeypatch.setattr(tuning, "choose", lambda problem, *rest: seen.append(problem) or choose(problem, *rest))
+    seen, choose = [], search.choose
+    monkeypatch.setattr(search, "choose", lambda problem, *rest: seen.append(problem) or choose(problem, *rest))
     model = fit_on(4, clicks(400).drop("score"), l2="auto", early_stopping=True)
     assert [problem.unsplit().train.whole.weights.sum() for problem in seen] == [400]
     assert model.chosen["l2"] > 0

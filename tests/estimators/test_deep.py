@@ -17,9 +17,11 @@ from torch import nn
 
 import fieldwise as fw
 from fieldwise.models.factorization import Factorization
-from fieldwise.training import checkpoints, dataset, deep_devices
-from fieldwise.training.deep import DeepSolver
-from fieldwise.training.deep_updates import LazyVectors
+from fieldwise.training import checkpoints
+from fieldwise.training.data import dataset
+from fieldwise.training.solvers.deep import devices
+from fieldwise.training.solvers.deep.solver import DeepSolver
+from fieldwise.training.solvers.deep.updates import LazyVectors
 
 TABLES = {"n_factors": 4, "learning_rate": 0.003, "l2": 1.0, "max_epochs": 2, "batch_size": 64, "n_jobs": 1}
 TABLES |= {"early_stopping": False, "device": "cpu"}
@@ -253,8 +255,8 @@ def test_the_chosen_settings_repeat_the_fit():
 
 def test_a_killed_fit_goes_on_from_its_checkpoint_to_the_same_bits(tmp_path, monkeypatch):
     X, y = task_for(fw.DeepFMClassifier(), 400)
-    monkeypatch.setattr("fieldwise.training.deep.Vectors", LazyVectors)
-    monkeypatch.setattr("fieldwise.training.deep_schedule._STEPS_TO_START", 100)
+    monkeypatch.setattr("fieldwise.training.solvers.deep.solver.Vectors", LazyVectors)
+    monkeypatch.setattr("fieldwise.training.solvers.deep.schedule._STEPS_TO_START", 100)
     settings = SMALL | {"max_epochs": 12, "batch_size": 8, "early_stopping": True}
     estimator, valid = fw.WideDeepClassifier(**settings), task_for(fw.DeepFMClassifier(), 100, seed=1)
     expected, epoch, seen = clone(estimator).fit(X, y, eval_set=valid), DeepSolver.epoch, []
@@ -280,8 +282,8 @@ def test_streamed_and_resident_rows_are_each_learnt_once_an_epoch(as_on_a_gpu, m
     """On the CPU, this also runs what a GPU would: chunks that stay, and bfloat16."""
     for name, value in {"RESIDENT_BYTES": 0, "BUFFER_BYTES": 2**14, "_PIECE_ENTRIES": 256}.items():
         monkeypatch.setattr(dataset, name, value)
-    monkeypatch.setattr(deep_devices, "room_for_rows", lambda device: 2**30 * as_on_a_gpu)
-    monkeypatch.setattr(deep_devices, "has_mixed_precision", lambda device: as_on_a_gpu)
+    monkeypatch.setattr(devices, "room_for_rows", lambda device: 2**30 * as_on_a_gpu)
+    monkeypatch.setattr(devices, "has_mixed_precision", lambda device: as_on_a_gpu)
     gradients, targets, solvers = DeepSolver.gradients, [], set()
 
     def noted(solver, batch):

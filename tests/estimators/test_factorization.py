@@ -62,7 +62,7 @@ def test_a_pair_never_seen_is_predicted_from_its_factors():
 @pytest.mark.parametrize("kind", [fw.FMClassifier, fw.FFMClassifier])
 @pytest.mark.parametrize("solver", ["adagrad", "ftrl", "sgd"])
 def test_any_number_of_threads_gives_the_same_bits(kind, solver, tmp_path, monkeypatch):
-    from fieldwise.training import gradient
+    from fieldwise.training.solvers.sgd import solver as gradient
 
     teams, run_together = set(), gradient.run_together
     monkeypatch.setattr(gradient, "run_together", lambda work, n: (teams.add(n), run_together(work, n)))

@@ -9,11 +9,12 @@ from support import brute_force, clicks
 
 import fieldwise as fw
 from fieldwise.features.labelled import Labelled
-from fieldwise.training import catalog, ffm
-from fieldwise.training.dataset import Store
-from fieldwise.training.problem import prepare
+from fieldwise.training import registry
+from fieldwise.training.data.dataset import Store
+from fieldwise.training.data.problem import prepare
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
+from fieldwise.training.solvers.sgd import ffm
 
 RATE = 1e-3
 
@@ -40,7 +41,7 @@ def test_a_step_follows_the_gradient_of_the_objective(model, k, task, with_lists
     settings = Settings(model=model, task=task, n_factors=k, columns=columns, **steps)
     problem = prepare(Labelled.of(wide_table(with_lists), "y", "weight"), None, settings, Store(), QUIET)
     solver, rng, chunk = (
-        catalog.solver_class(settings)(problem, settings),
+        registry.solver_class(settings)(problem, settings),
         np.random.default_rng(1),
         problem.train.whole,
     )
@@ -100,7 +101,7 @@ def test_groups_of_an_encoded_matrix_are_whole_columns(seed):
     settings = Settings(model="fm", solver="adagrad", n_factors=4, learning_rate=RATE, l2=0.3, early_stopping=False)
     data = Labelled.of(matrix, np.arange(n_rows) % 2, rng.uniform(0.5, 2, n_rows))
     problem = prepare(data, None, settings, Store(), QUIET)
-    _, cuts = catalog.solver_class(settings)(problem, settings)._grouped(problem.train.whole.rows)
+    _, cuts = registry.solver_class(settings)(problem, settings)._grouped(problem.train.whole.rows)
     lengths = np.diff(cuts)
     assert lengths.shape[1] == 4 and lengths.min() >= 8
     assert (lengths == lengths[0]).all()

@@ -18,7 +18,7 @@ from fieldwise.networks.layers import Dropout
 from fieldwise.networks.network import BODIES, Network
 from fieldwise.networks.runtime import seeded
 from fieldwise.rows import Rows, offsets_of
-from fieldwise.training.deep_starts import factorization_of
+from fieldwise.training.solvers.deep.starts import factorization_of
 
 N_FEATURES, N_FIELDS, K = 12, 3, 3
 entry = st.tuples(st.integers(0, N_FIELDS - 1), st.integers(0, N_FEATURES - 1), st.sampled_from([1.0, 0.0, -0.5, 2.0]))

@@ -13,8 +13,10 @@ from support import QUICK, clicks
 import fieldwise as fw
 from fieldwise.rows import Rows
 from fieldwise.tables import text
-from fieldwise.training import checkpoints, dataset, gradient
-from fieldwise.training.dataset import Dataset, Examples, Store
+from fieldwise.training import checkpoints
+from fieldwise.training.data import dataset
+from fieldwise.training.data.dataset import Dataset, Examples, Store
+from fieldwise.training.solvers.sgd import solver as gradient
 
 
 @pytest.fixture
@@ -73,7 +75,8 @@ def test_files_of_one_name_and_changed_files_share_nothing(tmp_path):
 KILLED_RUN = """
 import os, signal, sys
 from fieldwise.cli.app import run
-from fieldwise.training import checkpoints, gradient
+from fieldwise.training import checkpoints
+from fieldwise.training.solvers.sgd import solver as gradient
 checkpoints.SECONDS_BETWEEN, epoch, calls = 0, gradient.GradientSolver.epoch, []
 def dying(*arguments):
     calls.append(loss := epoch(*arguments))

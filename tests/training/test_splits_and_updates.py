@@ -7,8 +7,8 @@ from support import QUICK, clicks, entries
 
 import fieldwise as fw
 from fieldwise.features.labelled import Labelled
-from fieldwise.training.dataset import Store
-from fieldwise.training.problem import prepare
+from fieldwise.training.data.dataset import Store
+from fieldwise.training.data.problem import prepare
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
 

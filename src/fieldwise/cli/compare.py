@@ -9,12 +9,12 @@ import polars as pl
 from cyclopts import Parameter
 from rich.filesize import decimal
 
-from fieldwise.analysis.comparison import compare
 from fieldwise.cli import config as configs
 from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output, given
+from fieldwise.console import ConsoleProgress, console_on, plain, table_of
+from fieldwise.evaluation.comparison.compare import compare
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.layout import Layout
-from fieldwise.training.console import ConsoleProgress, console_on, plain, table_of
 
 
 def _interval(line: dict[str, Any], name: str) -> str:

@@ -10,7 +10,7 @@ import tomli_w
 from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features.kinds import kind_as_dict
 from fieldwise.models.model import Model
-from fieldwise.training.catalog import WIDE_L1
+from fieldwise.training.registry import WIDE_L1
 from fieldwise.training.settings import Settings
 
 SETTINGS = [field.name for field in fields(Settings) if field.name != "options"]

@@ -4,11 +4,11 @@ import sys
 from json import dumps
 from pathlib import Path
 
-from fieldwise.analysis.evaluation import evaluate, labelled_for
 from fieldwise.cli.options import DEFAULT_READING, Reading, Threads
+from fieldwise.console import console_on, table_of
 from fieldwise.errors import FieldwiseError
+from fieldwise.evaluation.outcomes import evaluate, labelled_for
 from fieldwise.models.model import Model
-from fieldwise.training.console import console_on, table_of
 from fieldwise.training.settings import thread_count
 
 
@@ -55,7 +55,7 @@ def run(
     """
     fitted = Model.load(model)
     if fitted.target.task == "ranking":
-        from fieldwise.analysis.ranking_metrics import evaluate_ranker
+        from fieldwise.recommend.evaluation import evaluate_ranker
 
         if weight or trials or by or user:
             raise FieldwiseError("--weight, --trials, --by and --user do not apply to a ranking model. Remove them.")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from fieldwise.analysis.explain import Explainer
 from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output
+from fieldwise.explain.explainer import Explainer
 from fieldwise.models.model import Model
 from fieldwise.tables.output import write_frames
 from fieldwise.training.settings import thread_count

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fieldwise.cli.config import config_text
 from fieldwise.cli.summary import print_summary
+from fieldwise.console import columns_table, console_on
 from fieldwise.models.model import Model
-from fieldwise.training.console import columns_table, console_on
 
 
 def run(model: Path, /, *, config: bool = False) -> None:

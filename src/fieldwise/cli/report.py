@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fieldwise.analysis.evaluation import labelled_for
 from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
 from fieldwise.errors import FieldwiseError, printable
+from fieldwise.evaluation.outcomes import labelled_for
 from fieldwise.files import replacing
 from fieldwise.models.model import Model
 from fieldwise.training.settings import thread_count
@@ -41,7 +41,7 @@ def run(
     trials
         A column such as impressions; by default as in training.
     """
-    from fieldwise.analysis.report import report  # needs the extra, which --help does not
+    from fieldwise.explain.report.page import report  # needs the extra, which --help does not
 
     check_output(output, [model, *files])
     fitted = Model.load(model)

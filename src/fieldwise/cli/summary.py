@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from fieldwise.console import console_on, table_of
 from fieldwise.errors import quoted
 from fieldwise.models.model import Model
-from fieldwise.training.console import console_on, table_of
 
 
 def _goal(model: Model) -> str:

@@ -10,6 +10,7 @@ from cyclopts import Parameter
 from fieldwise.cli import config as configs
 from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output, given
 from fieldwise.cli.summary import print_summary
+from fieldwise.console import ConsoleProgress
 from fieldwise.distributed import dispatch
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.labelled import Labelled
@@ -17,8 +18,7 @@ from fieldwise.features.target import as_label
 from fieldwise.models.layout import Layout
 from fieldwise.models.model import Model
 from fieldwise.tables.sources import Files
-from fieldwise.training import catalog, checkpoints
-from fieldwise.training.console import ConsoleProgress
+from fieldwise.training import checkpoints, registry
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
 
@@ -34,13 +34,13 @@ def _class_weight(text: str | None) -> Any:
 
 def _fit(files: Files, valid: Files | None, chosen: dict[str, Any], settings: Settings, progress: Progress) -> Model:
     if settings.task == "ranking":
-        from fieldwise.training.ranking import fit_ranker
+        from fieldwise.training.solvers.ranking.steps import fit_ranker
 
         if chosen.get("trials") or chosen.get("positive"):
             raise FieldwiseError("--trials and --positive do not apply to ranking. Remove them.")
         return fit_ranker(files, settings, valid, progress, chosen.get("weight"), chosen.get("target"))
     data = Labelled.of(files, chosen.get("target"), chosen.get("weight"), chosen.get("trials"))
-    settings = catalog.polynomial(settings, data) if settings.model == "poly2" else settings
+    settings = registry.polynomial(settings, data) if settings.model == "poly2" else settings
     held_out = data.companion(Layout.of(data.given, data.columns).open(valid)) if valid else None
     return dispatch.fit_anywhere(data, settings, held_out, progress, positive=chosen.get("positive"))
 

@@ -3,11 +3,11 @@
 import time
 from pathlib import Path
 
-from fieldwise.analysis.evaluation import labelled_for
 from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
+from fieldwise.console import ConsoleProgress
+from fieldwise.evaluation.outcomes import labelled_for
 from fieldwise.models.model import Model
 from fieldwise.training import fit
-from fieldwise.training.console import ConsoleProgress
 
 
 def run(

@@ -19,14 +19,14 @@ from fieldwise.distributed.shard import Shard, mean_loss, summed_loss
 from fieldwise.distributed.site import ShardedSite
 from fieldwise.errors import FieldwiseError
 from fieldwise.training.checkpoints import Checkpoint
-from fieldwise.training.dataset import Dataset
-from fieldwise.training.deep import DeepSolver, Gradients
-from fieldwise.training.deep_devices import Feed
-from fieldwise.training.deep_updates import Slopes
-from fieldwise.training.problem import Problem
+from fieldwise.training.data.dataset import Dataset
+from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
-from fieldwise.training.solver import Solver
+from fieldwise.training.solvers.base import Solver
+from fieldwise.training.solvers.deep.devices import Feed
+from fieldwise.training.solvers.deep.solver import DeepSolver, Gradients
+from fieldwise.training.solvers.deep.updates import Slopes
 
 _FEWEST_ROWS = 32  # of a batch on each worker, for batch norm's sake
 

@@ -7,7 +7,7 @@ from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features.labelled import Labelled
 from fieldwise.files import check_writable
 from fieldwise.models.model import Model
-from fieldwise.training import catalog, fit
+from fieldwise.training import fit, registry
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, FACTORIZATIONS, GRADIENT_SOLVERS, Settings, check_number
 
@@ -23,7 +23,7 @@ def check_workers(workers: int | None, ray_address: str | None) -> None:
 
 def _check(settings: Settings) -> None:
     """What can be refused before Ray is started."""
-    catalog.checked(settings)
+    registry.checked(settings)
     if settings.checkpoint is not None:
         check_writable(Path(settings.checkpoint))
     if settings.model in FACTORIZATIONS and settings.solver not in (AUTO, *GRADIENT_SOLVERS):

@@ -10,12 +10,12 @@ from fieldwise.distributed.rounds import round_ends
 from fieldwise.distributed.shard import Shard, gradient_solver, mean_loss
 from fieldwise.distributed.site import ShardedSite
 from fieldwise.models.scorer import Scorer
-from fieldwise.training import catalog
-from fieldwise.training.dataset import Dataset
-from fieldwise.training.problem import Problem
+from fieldwise.training import registry
+from fieldwise.training.data.dataset import Dataset
+from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
-from fieldwise.training.solver import Solver
+from fieldwise.training.solvers.base import Solver
 
 
 class MergingSolver(Solver):
@@ -30,7 +30,7 @@ class MergingSolver(Solver):
 
     @classmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
-        return catalog.solver_class(settings).defaults(problem, settings)
+        return registry.solver_class(settings).defaults(problem, settings)
 
     def _start(self) -> None:
         crew, train = self._crew, self.problem.train

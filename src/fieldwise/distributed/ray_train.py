@@ -23,10 +23,10 @@ from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
 from fieldwise.models.network import NetworkScorer
-from fieldwise.training.deep_plan import option
 from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import Settings
+from fieldwise.training.solvers.deep.plan import option
 
 _SECONDS_BETWEEN_COUNTS = 0.5
 _SECONDS_TO_ABORT = 60

@@ -20,9 +20,9 @@ import numpy as np
 
 from fieldwise.kernels import picking
 from fieldwise.kernels.jit import Compiled
-from fieldwise.training.dataset import Dataset, Examples
-from fieldwise.training.gradient import GradientSolver
+from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.progress import QUIET
+from fieldwise.training.solvers.sgd.solver import GradientSolver
 
 _ROWS_TO_OVERLAP = 10  # a feature's rows on each other worker in a round, at which m has gone 63% of its way
 _MOST_OVERLAP = 4  # times the number of workers

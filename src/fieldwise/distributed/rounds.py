@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fieldwise.training.dataset import Dataset, Examples
+from fieldwise.training.data.dataset import Dataset, Examples
 
 # AdaGrad's steps shrink as 1 / √(rows so far), so rounds can grow with those rows and workers drift no further apart.
 _GROWTH = 0.5  # a round's rows, times the number of workers, as a share of all rows so far

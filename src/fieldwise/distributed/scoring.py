@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fieldwise.analysis.predictions import PredictionTable
 from fieldwise.distributed.dispatch import check_workers
 from fieldwise.errors import FieldwiseError
+from fieldwise.evaluation.predictions import PredictionTable
 from fieldwise.files import check_writable
 from fieldwise.models.model import Model
 from fieldwise.tables.output import write_frames

@@ -23,15 +23,15 @@ from fieldwise.kernels.team import run_each
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
-from fieldwise.training import catalog
-from fieldwise.training.dataset import Dataset, Examples, Piece, Store
+from fieldwise.training import registry
+from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
+from fieldwise.training.data.problem import Problem, Totals
+from fieldwise.training.data.splits import Split
 from fieldwise.training.fit import HERE
-from fieldwise.training.gradient import GradientSolver
-from fieldwise.training.problem import Problem, Totals
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
-from fieldwise.training.solver import total_loss
-from fieldwise.training.splits import Split
+from fieldwise.training.solvers.base import total_loss
+from fieldwise.training.solvers.sgd.solver import GradientSolver
 
 Observers = list[LabelSurvey | Split]
 
@@ -77,7 +77,7 @@ class _Own(Dataset):
 
 
 def gradient_solver(problem: Problem, settings: Settings) -> GradientSolver:
-    solver = catalog.solver_class(settings)(problem, settings)
+    solver = registry.solver_class(settings)(problem, settings)
     assert isinstance(solver, GradientSolver)
     return solver
 

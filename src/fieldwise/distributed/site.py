@@ -22,13 +22,13 @@ from fieldwise.features.vocabulary import Growth
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows, end_to_end
 from fieldwise.tables.sources import Chain
-from fieldwise.training import tuning
-from fieldwise.training.dataset import Dataset, Piece, Store
+from fieldwise.training.data.dataset import Dataset, Piece, Store
+from fieldwise.training.data.problem import Problem, Totals
+from fieldwise.training.data.splits import Split
 from fieldwise.training.fit import Site
-from fieldwise.training.problem import Problem, Totals
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
-from fieldwise.training.splits import Split
+from fieldwise.training.tuning import search
 
 T = TypeVar("T")
 
@@ -151,7 +151,7 @@ class ShardedSite(Site):
 
     def choose(self, problem: Problem, settings: Settings, progress: Progress) -> dict[str, Any]:
         """On the first worker, with rows from all: one shard alone may be small, or unlike the others."""
-        if not tuning.is_open(settings):
+        if not search.is_open(settings):
             return super().choose(problem, settings, progress)
         crew, rng = self.crew, settings.random(7)
         n_rows = _ENTRIES_TO_TUNE_ON * problem.train.n_rows // max(problem.train.n_entries, problem.train.n_rows)

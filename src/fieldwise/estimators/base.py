@@ -14,11 +14,11 @@ import polars as pl
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
+from fieldwise.console import ConsoleProgress
 from fieldwise.features.kinds import kinds_from
 from fieldwise.models.model import Model
 from fieldwise.serving.scoring import score_if_records
 from fieldwise.training import checkpoints
-from fieldwise.training.console import ConsoleProgress
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import Settings, thread_count
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import polars as pl
 
-from fieldwise.analysis import comparison
+from fieldwise.console import ConsoleProgress
 from fieldwise.errors import FieldwiseError
 from fieldwise.estimators.loading import estimator_of
 from fieldwise.estimators.supervised import flat_targets
+from fieldwise.evaluation.comparison import compare as comparison
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.layout import Layout
-from fieldwise.training.console import ConsoleProgress
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
 

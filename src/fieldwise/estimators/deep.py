@@ -15,10 +15,10 @@ from fieldwise.estimators.factorization import Auto
 from fieldwise.estimators.supervised import Classifier, Regressor
 from fieldwise.models.model import Model
 from fieldwise.models.network import NetworkScorer
-from fieldwise.training import catalog
+from fieldwise.training import registry
 from fieldwise.training.settings import Settings
 
-_MODELS = {name.removeprefix("torch-"): name for name in catalog.NETWORKS}
+_MODELS = {name.removeprefix("torch-"): name for name in registry.NETWORKS}
 
 
 class Deep(Estimator):
@@ -65,7 +65,7 @@ class WideDeep(Deep):
         learning_rate: float | Auto = "auto",
         l2: float | Auto = "auto",
         linear_l2: float | Auto = "auto",
-        l1: float = catalog.WIDE_L1,
+        l1: float = registry.WIDE_L1,
         dropout: float | Auto = "auto",
         batch_norm: bool | Auto = "auto",
         pooling: Literal["auto", "attention", "mean"] = "auto",
@@ -239,9 +239,9 @@ def deep_estimator_of(model: Model, network: Any = None) -> Deep:
         return (DeepFMRegressor if is_regression else DeepFMClassifier)._around(model)
     if name == "custom":
         if network is not None:
-            from fieldwise.training.deep import deep_plan
+            from fieldwise.training.solvers.deep import plan
 
-            deep_plan.check_module_class(network)
+            plan.check_module_class(network)
         scorer = _with_class(model, network).scorer
         assert isinstance(scorer, NetworkScorer) and scorer.network  # refuses a missing or unfit class now
     else:

@@ -30,7 +30,7 @@ class Explains(Estimator):
             integrated gradients by column, and a residual. "auto" is the first of these that the model has.
         top : keep only this many of a row's parts, the largest, and add up the others as "<rest>".
         """
-        from fieldwise.analysis.explain import Explainer
+        from fieldwise.explain.explainer import Explainer
 
         frames, n_lines = [], 0
         for frame in Explainer(self._model, method).frames(X, top, (), thread_count(self.n_jobs)):

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fieldwise.analysis.intervals import Intervals
 from fieldwise.estimators.base import Estimator
 from fieldwise.estimators.recommending import HasVectors
 from fieldwise.estimators.supervised import Classifier, Regressor
+from fieldwise.evaluation.prediction_intervals import Intervals
 from fieldwise.models.factorization import Factorization
 from fieldwise.training.settings import thread_count
 

@@ -8,14 +8,14 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from fieldwise.analysis.ranking_metrics import evaluate_ranker
 from fieldwise.estimators.explaining import Explains
 from fieldwise.estimators.exporting import Exports
 from fieldwise.estimators.factorization import Auto, WithFactors
 from fieldwise.estimators.recommending import HasVectors, Recommends
 from fieldwise.estimators.scoring import Ranks
-from fieldwise.training.ranking import fit_ranker, labelled_like, update_ranker
+from fieldwise.recommend.evaluation import evaluate_ranker
 from fieldwise.training.settings import thread_count
+from fieldwise.training.solvers.ranking.steps import fit_ranker, labelled_like, update_ranker
 
 
 class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors):

@@ -36,7 +36,7 @@ class Recommends(Estimator):
         include_seen : leave nothing out.
         user, item : the id columns, for a model that was fitted without them. `seen` is then its training rows.
         """
-        from fieldwise.analysis.recommend import recommend
+        from fieldwise.recommend.lists import recommend
 
         return recommend(
             self._model,
@@ -60,7 +60,7 @@ class HasVectors(Estimator):
         self, items: Any = None, top: int = 10, *, candidates: Any = None, keep: Sequence[str] = ()
     ) -> pl.DataFrame:
         """Each item's `top` nearest others: the item, "similar", "rank" and "score", their cosine."""
-        from fieldwise.analysis.recommend_vectors import similar_items
+        from fieldwise.recommend.vectors import similar_items
 
         return similar_items(self._model, items, top, candidates, keep, thread_count(self.n_jobs))
 
@@ -68,12 +68,12 @@ class HasVectors(Estimator):
         self, users: Any = None, *, context: Mapping[str, Any] | None = None, seen: Any = None
     ) -> pl.DataFrame:
         """Each user and its "vector", whose inner product with an item's is the raw score."""
-        from fieldwise.analysis.recommend_vectors import user_vectors
+        from fieldwise.recommend.vectors import user_vectors
 
         return user_vectors(self._model, users, context, seen, thread_count(self.n_jobs))
 
     def item_vectors(self, items: Any = None) -> pl.DataFrame:
         """Each item and its "vector", for an index that finds the largest inner products."""
-        from fieldwise.analysis.recommend_vectors import item_vectors
+        from fieldwise.recommend.vectors import item_vectors
 
         return item_vectors(self._model, items, thread_count(self.n_jobs))

@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import column_or_1d
 
-from fieldwise.analysis.evaluation import evaluate, labelled_for
 from fieldwise.distributed.dispatch import fit_anywhere
 from fieldwise.errors import FieldwiseError
 from fieldwise.estimators.base import Estimator
@@ -16,6 +15,7 @@ from fieldwise.estimators.explaining import Explains
 from fieldwise.estimators.exporting import Exports
 from fieldwise.estimators.recommending import Recommends
 from fieldwise.estimators.scoring import Ranks
+from fieldwise.evaluation.outcomes import evaluate, labelled_for
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target, as_label
 from fieldwise.models.layout import Layout

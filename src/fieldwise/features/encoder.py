@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 
 from fieldwise.errors import FieldwiseError, listed, quoted
-from fieldwise.features import categories, kinds, numbers
-from fieldwise.features.coder import Coder
-from fieldwise.features.crosses import FieldPair
-from fieldwise.features.foreign import ForeignCoder
-from fieldwise.features.histories import HistoryCoder
+from fieldwise.features import kinds
+from fieldwise.features.coders import categories, numbers
+from fieldwise.features.coders.base import Coder
+from fieldwise.features.coders.crosses import FieldPair
+from fieldwise.features.coders.foreign import ForeignCoder
+from fieldwise.features.coders.histories import HistoryCoder
+from fieldwise.features.coders.side_tables import SideTableCoder
+from fieldwise.features.coders.sparse import SparseCoder
+from fieldwise.features.coders.timestamps import TimestampCoder
 from fieldwise.features.planning import Fields, plan_kinds, sparse_coder
-from fieldwise.features.side_tables import SideTableCoder
-from fieldwise.features.sparse import SparseCoder
-from fieldwise.features.timestamps import TimestampCoder
 from fieldwise.features.vocabulary import Growth
 from fieldwise.kernels.team import run_each
 from fieldwise.limits import MAX_FEATURES, MAX_FIELDS

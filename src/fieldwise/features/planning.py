@@ -8,8 +8,8 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features import kinds
+from fieldwise.features.coders.sparse import SparseCoder
 from fieldwise.features.inference import infer_kind
-from fieldwise.features.sparse import SparseCoder
 from fieldwise.kernels.team import run_each
 from fieldwise.limits import MAX_FIELDS
 from fieldwise.tables.table import Table

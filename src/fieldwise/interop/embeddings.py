@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fieldwise.features.coder import Coder
-from fieldwise.features.crosses import FieldPair
+from fieldwise.features.coders.base import Coder
+from fieldwise.features.coders.crosses import FieldPair
 from fieldwise.features.encoder import Encoder
 from fieldwise.files import replacing
 from fieldwise.models.factorization import Factorization

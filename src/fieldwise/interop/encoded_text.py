@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fieldwise.analysis.evaluation import labelled_for
 from fieldwise.errors import quoted, warn
+from fieldwise.evaluation.outcomes import labelled_for
 from fieldwise.files import replacing
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows

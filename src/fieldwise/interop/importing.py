@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fieldwise.errors import FieldwiseError, warn
+from fieldwise.features.coders.foreign import ForeignCoder
 from fieldwise.features.encoder import Encoder
-from fieldwise.features.foreign import ForeignCoder
 from fieldwise.features.target import Target
 from fieldwise.interop.readers import libffm, libfm, xlearn
 from fieldwise.interop.readers.parameters import Parameters

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fieldwise.analysis.recommend import recommend as best_items
 from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.features import kinds
-from fieldwise.features.coder import Coder
-from fieldwise.features.records import RecordEncoder, for_records
+from fieldwise.features.coders.base import Coder
+from fieldwise.features.records.encoder import RecordEncoder, for_records
 from fieldwise.models.model import Model
+from fieldwise.recommend.lists import recommend as best_items
 from fieldwise.serving import ranking
 from fieldwise.serving.scoring import score_records
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
 
-from fieldwise.analysis.recommend import recommend
 from fieldwise.errors import FieldwiseError
-from fieldwise.features.records import batch_of, for_records
+from fieldwise.features.records.encoder import batch_of, for_records
 from fieldwise.models.model import Model
+from fieldwise.recommend.lists import recommend
 from fieldwise.serving.ranking import rank
 from fieldwise.serving.scoring import score_records
 

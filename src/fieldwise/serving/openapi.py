@@ -4,8 +4,8 @@ from typing import Any
 
 from fieldwise._version import __version__
 from fieldwise.features import kinds
-from fieldwise.features.coder import Coder
-from fieldwise.features.sparse_records import needs_fields
+from fieldwise.features.coders.base import Coder
+from fieldwise.features.records.sparse import needs_fields
 from fieldwise.models.model import Model
 from fieldwise.serving.answers import MAX_BODY_BYTES, MAX_ROWS, MAX_TOP, MAX_USERS, takes_lists
 

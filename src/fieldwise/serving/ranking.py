@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.errors import FieldwiseError, listed, quoted
-from fieldwise.features.records import RecordEncoder, batch_of, for_records
+from fieldwise.features.records.encoder import RecordEncoder, batch_of, for_records
 from fieldwise.kernels import records as kernels
 from fieldwise.limits import MAX_FIELDS
 from fieldwise.models.factorization import Factorization

@@ -11,8 +11,8 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.encoder import Encoder
-from fieldwise.features.records import Singles, for_records
-from fieldwise.features.values import Unusual
+from fieldwise.features.records.encoder import Singles, for_records
+from fieldwise.features.records.values import Unusual
 from fieldwise.kernels import records as kernels
 from fieldwise.kernels.simd import Lanes
 from fieldwise.models.factorization import Factorization

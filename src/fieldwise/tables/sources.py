@@ -13,8 +13,9 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.tables.delimited import DelimitedFile
-from fieldwise.tables.frames import ParquetFile, open_frame, series_of
+from fieldwise.tables.frames import open_frame, series_of
 from fieldwise.tables.matrices import SparseMatrix
+from fieldwise.tables.parquet import ParquetFile
 from fieldwise.tables.sparse_text import open_if_sparse
 from fieldwise.tables.table import Batch, Table
 

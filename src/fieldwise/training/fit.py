@@ -19,15 +19,17 @@ from fieldwise.files import check_writable
 from fieldwise.models.layout import Layout
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows
-from fieldwise.training import catalog, interactions, tuning
+from fieldwise.training import registry
 from fieldwise.training.checkpoints import Checkpoint
-from fieldwise.training.dataset import Dataset, Store
+from fieldwise.training.data import interactions
+from fieldwise.training.data.dataset import Dataset, Store
+from fieldwise.training.data.problem import Passes, Problem, Scaling, encode, learn, prepare
 from fieldwise.training.loop import Run
-from fieldwise.training.number_choice import choose_number_kinds
-from fieldwise.training.problem import Passes, Problem, Scaling, encode, learn, prepare
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Settings, check_number
-from fieldwise.training.solver import Solver, constant_loss
+from fieldwise.training.solvers.base import Solver, constant_loss
+from fieldwise.training.tuning import search
+from fieldwise.training.tuning.column_kinds import choose_number_kinds
 
 CHOICES = ("solver", "n_factors", "learning_rate", "l2", "linear_l2", "dropout")
 _MOST_ROWS_TO_REFIT = 500_000  # beyond these, the rows held out at random are too few to miss
@@ -39,15 +41,15 @@ class Site(Passes):
 
     def plan(self, data: Labelled, settings: Settings) -> Encoder:
         encoder = super().plan(data, settings)
-        if tuning.is_open(settings):
+        if search.is_open(settings):
             encoder.redeclare(choose_number_kinds(encoder, data, settings))
         return encoder
 
     def choose(self, problem: Problem, settings: Settings, progress: Progress) -> dict[str, Any]:
-        return tuning.choose(problem, settings, progress)
+        return search.choose(problem, settings, progress)
 
     def solver(self, problem: Problem, settings: Settings) -> Solver:
-        return catalog.solver_class(settings)(problem, settings)
+        return registry.solver_class(settings)(problem, settings)
 
     def constant_loss(self, problem: Problem) -> float:
         return constant_loss(problem)
@@ -74,12 +76,12 @@ def fit(
     positive: Any = None,
     site: Site = HERE,
 ) -> Model:
-    settings = catalog.checked(settings)
+    settings = registry.checked(settings)
     if settings.checkpoint is not None:
         check_writable(Path(settings.checkpoint))
     layout = Layout.of(data.given, data.columns)
     with closing(Store()) as store:
-        solver_class = catalog.solver_class(settings)
+        solver_class = registry.solver_class(settings)
         reading = replace(settings, early_stopping=settings.early_stopping and solver_class.needs_validation)
         reading = interactions.with_id_columns(reading, data.given)
         crosses = partial(solver_class.default_crosses, settings)
@@ -98,7 +100,7 @@ def solve(problem: Problem, layout: Layout, given: Settings, progress: Progress 
     settings = replace(given, **choices)
     chosen = {name: value for name in CHOICES if (value := getattr(settings, name)) != AUTO}
     progress.note("Settings: " + ", ".join(f"{name}={value}" for name, value in chosen.items()))
-    solver_class = catalog.solver_class(settings)
+    solver_class = registry.solver_class(settings)
     is_by_column = bool(settings.validation_time or settings.validation_group)
     refits = problem.is_split and solver_class.refits and (is_by_column or problem.train.n_rows <= _MOST_ROWS_TO_REFIT)
 
@@ -162,7 +164,7 @@ def update(
     """
     check_number("forget_after", forget_after, 1, whole=True)
     if model.target.task == "ranking":
-        from fieldwise.training.ranking import update_ranker
+        from fieldwise.training.solvers.ranking.steps import update_ranker
 
         return update_ranker(model, data, forget_after, progress, **changes)
     if not model.optimizer:
@@ -179,7 +181,7 @@ def update(
         totals.scaling(model.target, None)  # refuses rows that all weigh nothing
         store.rescale = scaling
         problem = Problem(encoder, model.target, Dataset(store, pieces), None, scaling, totals, moved=moved)
-        run = Run(catalog.solver_class(settings)(problem, settings, model), stops_early=False)
+        run = Run(registry.solver_class(settings)(problem, settings, model), stops_early=False)
         for _ in range(settings.max_epochs):
             run.step(progress, first_epoch=len(model.history) + 1)
         updated = replace(

@@ -9,7 +9,7 @@ from fieldwise.models.model import scorer_from
 from fieldwise.models.scorer import Scorer
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.progress import QUIET, Progress
-from fieldwise.training.solver import Solver
+from fieldwise.training.solvers.base import Solver
 
 _WORTHWHILE = 1e-4  # a smaller relative gain does not renew the patience
 

@@ -7,13 +7,13 @@ import numpy as np
 import polars as pl
 
 from fieldwise.errors import FieldwiseError, quoted
-from fieldwise.features import categories, numbers
-from fieldwise.features.coder import Coder
-from fieldwise.features.crosses import FieldPair
+from fieldwise.features.coders import categories, numbers
+from fieldwise.features.coders.base import Coder
+from fieldwise.features.coders.crosses import FieldPair
+from fieldwise.features.coders.histories import HistoryCoder
+from fieldwise.features.coders.side_tables import SideTableCoder
+from fieldwise.features.coders.timestamps import TimestampCoder
 from fieldwise.features.encoder import Encoder
-from fieldwise.features.histories import HistoryCoder
-from fieldwise.features.side_tables import SideTableCoder
-from fieldwise.features.timestamps import TimestampCoder
 from fieldwise.interop.onnx_export.cells import Columns, canonical, stripped
 from fieldwise.interop.onnx_export.entries import ByField, Entries
 from fieldwise.interop.onnx_export.graph import Graph, Tensor

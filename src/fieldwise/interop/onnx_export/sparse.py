@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fieldwise.features.foreign import ForeignCoder
-from fieldwise.features.sparse import ID_BITS, SparseCoder
-from fieldwise.features.sparse_records import needs_fields
+from fieldwise.features.coders.foreign import ForeignCoder
+from fieldwise.features.coders.sparse import ID_BITS, SparseCoder
+from fieldwise.features.records.sparse import needs_fields
 from fieldwise.interop.onnx_export.entries import Entries, WithFields
 from fieldwise.interop.onnx_export.graph import Graph
 

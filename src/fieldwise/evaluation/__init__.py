@@ -1,0 +1,1 @@
+"""Predictions as tables, their metrics and confidence intervals, and comparisons of models."""

@@ -1,0 +1,1 @@
+"""Several kinds of model, trained and measured on the same rows."""

@@ -1,0 +1,213 @@
+"""Split each row's raw score into named parts that add up to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fieldwise.errors import FieldwiseError, listed, quoted
+from fieldwise.explain.columns import Columns, column_of
+from fieldwise.explain.shapley import Quadratic, Shapley
+from fieldwise.limits import require_memory
+from fieldwise.models.factorization import Factorization
+from fieldwise.models.foreign import Foreign
+from fieldwise.models.model import Model
+from fieldwise.models.scorer import mean_of_draws
+from fieldwise.rows import Rows
+from fieldwise.tables.table import Batch
+from fieldwise.training.settings import AUTO, check_number
+
+SCHEMA = {"row": pl.Int64, "part": pl.String, "value": pl.String, "contribution": pl.Float64}
+_BYTES_PER_PART = 200  # while it is worked out and named
+_NONE = -1
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Some rows' parts, in units of the model's score. Arrays have the shape (rows, parts)."""
+
+    amounts: np.ndarray
+    columns: np.ndarray  # −1 where a row has fewer parts
+    partners: np.ndarray | None = None  # the second column of a pair, or −1
+
+    def largest(self, top: int | None) -> Parts:
+        sizes = np.where(self.columns == _NONE, -1, np.abs(self.amounts))
+        order = np.argsort(-sizes, axis=1, kind="stable")[:, :top]
+        partners = np.full(self.amounts.shape, _NONE) if self.partners is None else self.partners
+        return Parts(*(np.take_along_axis(array, order, 1) for array in (self.amounts, self.columns, partners)))
+
+
+class ByTerms:
+    """The model's own terms: one for each column, and one for each two columns."""
+
+    start_name = "<bias>"
+
+    def __init__(self, model: Model, columns: Columns, background: Rows | None) -> None:
+        assert isinstance(model.scorer, Factorization)
+        self.score = Quadratic(model.scorer, columns)
+        self.start = self.score.bias
+
+    def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
+        columns, has_pairs = self.score.columns, self.score.parameters.n_factors > 0
+        n_slots = columns.most_slots(rows)
+        n_pairs = n_slots**2 // 2 * has_pairs
+        require_memory(n_pairs * _BYTES_PER_PART, f"A row of {n_pairs:,} pairs", "Ask for Shapley values instead.")
+        for slots, sums in self.score.pieces(rows, 8 * n_pairs):
+            own = columns.in_slots(slots)
+            if not has_pairs:
+                yield Parts(columns.added(sums.own), own)
+                continue
+            (alone, pairs), (a, b) = self.score.terms(sums), np.triu_indices(own.shape[1], 1)
+            firsts = np.where(own[:, b] == _NONE, _NONE, own[:, a])
+            yield Parts(
+                np.hstack([alone, pairs[:, a, b]]),
+                np.hstack([own, firsts]),
+                np.hstack([np.full(own.shape, _NONE), own[:, b]]),
+            )
+
+
+class ByShapley:
+    start_name = "<baseline>"
+
+    def __init__(self, model: Model, columns: Columns, background: Rows | None) -> None:
+        assert isinstance(model.scorer, Factorization) and background is not None
+        self.game = Shapley(Quadratic(model.scorer, columns), background)
+        self.start = self.game.baseline
+
+    def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
+        columns = self.game.score.columns
+        for slots, sums in self.game.score.pieces(rows):
+            amounts, own = self.game.values(slots, sums), columns.in_slots(slots)
+            if columns.are_features:  # One more part, numbered after the columns, for all that the row lacks.
+                absent = self.game.score.bias + sums.shares().sum(1) - self.start - amounts.sum(1)
+                amounts = np.column_stack([amounts, absent])
+                own = np.pad(own, ((0, 0), (0, 1)), constant_values=len(columns.names))
+            yield Parts(amounts, own)
+
+
+class ByGradients:
+    start_name = "<baseline>"
+
+    def __init__(self, model: Model, columns: Columns, background: Rows | None) -> None:
+        from fieldwise.explain.gradients import IntegratedGradients
+
+        assert background is not None
+        self.columns, self.path = columns, IntegratedGradients(model.scorer, columns, background)  # type: ignore[arg-type]
+        self.start = self.path.baseline
+
+    def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
+        for slots, amounts in self.path.pieces(rows, n_threads):
+            amounts = self.columns.without_crosses(self.columns.added(amounts))
+            yield Parts(amounts, self.columns.in_slots(slots)[:, : amounts.shape[1]])
+
+
+_METHODS: dict[str, Any] = {"shapley": ByShapley, "terms": ByTerms, "gradients": ByGradients}
+
+
+def _method_for(model: Model, method: str, background: Rows | None) -> str:
+    if isinstance(model.scorer, Factorization):
+        possible = ["terms"] if background is None else ["shapley", "terms"]
+    elif background is None:
+        raise FieldwiseError("This model keeps no sample of its training rows to explain against. Train it again.")
+    else:
+        possible = ["gradients"]
+    if method not in (AUTO, *possible):
+        why = " (an imported model keeps no training rows to compare with)" * (background is None)
+        raise FieldwiseError(f"method must be {listed(possible)} for this model{why}; got {quoted(method)}.")
+    return possible[0] if method == AUTO else method
+
+
+def _line_to_raw(model: Model, background: Rows | None) -> tuple[float, float]:
+    """The offset and slope from the mean score of the draws to the raw score.
+
+    A classifier of several draws averages probabilities, so there it is the line that fits the background best.
+    """
+    link = model.link
+    if background is not None and link.name != "identity":
+        scores = model.scorer.score(background)
+        if len(scores) > 1 and np.ptp(means := mean_of_draws(scores)) > 1e-6:
+            slope, offset = np.polyfit(means, link.decision(scores), 1)
+            return offset, slope
+    return link.offset, link.scale
+
+
+def _is_exact(model: Model) -> bool:
+    scorer = model.scorer
+    if not isinstance(scorer, Factorization) or (isinstance(scorer, Foreign) and scorer.clip):
+        return False
+    return len(scorer.bias) == 1 or model.link.name == "identity"
+
+
+def _shown(batch: Batch, name: str) -> pl.Series:
+    series = batch.columns[name]
+    if isinstance(series.dtype, pl.List | pl.Array):
+        return series.cast(pl.List(pl.String)).list.join("|").fill_null("")
+    return batch.cells(name).texts()
+
+
+class Explainer:
+    def __init__(self, model: Model, method: str = AUTO, background: Rows | None = None) -> None:
+        """`background` stands in for the model's own."""
+        background = model.background if background is None else background
+        self.model, self.columns = model, Columns.of(model.encoder)
+        self.method = _METHODS[_method_for(model, method, background)](model, self.columns, background)
+        self.offset, self.slope = _line_to_raw(model, background)
+        own = ["<absent>", self.method.start_name, "<rest>", "<residual>"]
+        self._names = pl.Series([*self.columns.names, *own], dtype=pl.String)
+        read = {column_of(coder) for coder in model.encoder.coders} & set(model.encoder.sources)
+        self._read = {i: name for i, name in enumerate(self.columns.names) if name in read} if read else {}
+
+    def frames(
+        self, data: Any, top: int | None = None, keep: Sequence[str] = (), n_threads: int = 1
+    ) -> Iterator[pl.DataFrame]:
+        """The lines of all rows, in order, after the columns in `keep`."""
+        check_number("top", top, 1, whole=True, optional=top is None)
+        if clash := [name for name in keep if name in SCHEMA]:
+            raise FieldwiseError(f"--keep cannot copy {listed(clash)}, which names a column of the result. Rename it.")
+        n_rows = 0
+        for batch in self.model.batches(data, keep):
+            raw, start = self.model.link.decision(self.model.scores(batch, n_threads)), 0
+            texts = [_shown(batch, name) for name in self._read.values()]
+            for parts in self.method.parts(self.model.encoder.encode(batch, n_threads), n_threads):
+                span = slice(start, start := start + len(parts.amounts))
+                lines = self._lines(parts, raw[span], top, [column[span] for column in texts])
+                rows = lines["row"] + span.start
+                kept = {name: batch.columns[name].gather(rows) for name in keep}
+                yield pl.DataFrame(kept | lines.with_columns(rows + n_rows).to_dict())
+            n_rows += len(batch)
+        if not n_rows:
+            yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | SCHEMA)
+
+    def _lines(self, parts: Parts, raw: np.ndarray, top: int | None, texts: list[pl.Series]) -> pl.DataFrame:
+        """For each row: where its score starts, its parts from the largest down, and what is left."""
+        n_rows, shown, n_columns = len(raw), parts.largest(top), len(self.columns.names)
+        start, total = self.offset + self.slope * self.method.start, self.slope * parts.amounts.sum(1)
+        rest = total - self.slope * shown.amounts.sum(1)
+        amounts = np.column_stack([np.full(n_rows, start), self.slope * shown.amounts, rest, raw - start - total])
+        is_cut = (parts.columns != _NONE).sum(1) > shown.columns.shape[1]
+        columns = np.column_stack(
+            [
+                np.full(n_rows, n_columns + 1),
+                shown.columns,
+                np.where(is_cut, n_columns + 2, _NONE),
+                np.full(n_rows, _NONE if _is_exact(self.model) else n_columns + 3),
+            ]
+        )
+        rows, places = np.nonzero(columns != _NONE)
+        partners = np.pad(shown.partners, ((0, 0), (1, 2)), constant_values=_NONE)[rows, places]  # type: ignore[arg-type]
+        columns, is_pair = columns[rows, places], pl.Series(partners != _NONE)
+        # The cells of the columns that were read, end to end, after a run of nulls for all other parts.
+        cells = pl.concat([pl.Series([None] * n_rows, dtype=pl.String), *texts], rechunk=True)
+        firsts = np.zeros(len(self._names), np.int64)
+        firsts[list(self._read)] = n_rows * np.arange(1, len(texts) + 1)
+
+        def joined(one: pl.Series, other: pl.Series) -> pl.Series:
+            return (one + " × " + other).zip_with(is_pair, one) if is_pair.any() else one
+
+        names = joined(self._names.gather(columns), self._names.gather(partners))
+        values = joined(cells.gather(firsts[columns] + rows), cells.gather(firsts[partners] + rows))
+        return pl.DataFrame(dict(zip(SCHEMA, (rows, names, values, amounts[rows, places] + 0.0), strict=True)))

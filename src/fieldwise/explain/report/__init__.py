@@ -1,0 +1,1 @@
+"""One HTML page of a model's metrics and plots."""

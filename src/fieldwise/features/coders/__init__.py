@@ -1,0 +1,1 @@
+"""One coder for each column kind."""

@@ -1,0 +1,197 @@
+"""Coders for columns of ids: single, in sets, in order, or as the words of a text."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from fieldwise.features import kinds
+from fieldwise.features.coders.base import MISSING, RARE, Coder, K, normalized
+from fieldwise.features.vocabulary import Growth, Vocabulary, canonical_keys
+from fieldwise.rows import Rows, ranges
+from fieldwise.tables.cells import Cells, canonical
+from fieldwise.tables.lists import items_of, row_offsets
+from fieldwise.tables.table import Batch
+
+# Chinese and Japanese have no spaces, so each of their characters is a word.
+_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}]|[\w--\p{Han}\p{Hiragana}\p{Katakana}]+"
+
+
+class VocabularyCoder(Coder[K]):
+    """Feature 0 is for rare and unseen values; it stays zero unless training meets some."""
+
+    def __init__(self, name: str, kind: K) -> None:
+        super().__init__(name, kind)
+        self.vocabulary = Vocabulary(getattr(kind, "min_count", None))
+
+    def merge(self, other: Self) -> None:
+        self.vocabulary.merge(other.vocabulary)
+
+    def settle(self, growth: Growth) -> np.ndarray:
+        before, moved = self.size, self.vocabulary.settle(growth)
+        self.size = 1 + self.vocabulary.size
+        return np.concatenate([[0], np.where(moved < 0, -1, moved + 1)])[:before]
+
+    def features_of(self, texts: pl.Series) -> np.ndarray:
+        return self.vocabulary.find_texts(texts) + 1
+
+    def feature_names(self) -> list[str]:
+        return [f"{self.name}={text or MISSING}" for text in [RARE, *self.vocabulary.texts]]
+
+    def describe(self) -> str:
+        n_rare = self.vocabulary.n_distinct - self.vocabulary.size
+        return f"{self.vocabulary.size:,} values" + (f"; {n_rare:,} rare ones share a feature" if n_rare > 0 else "")
+
+    def state(self) -> dict[str, Any]:
+        return self.vocabulary.state() | {"n_distinct": self.vocabulary.n_distinct}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.vocabulary.restore(state)
+        self.size, self.vocabulary.n_distinct = 1 + self.vocabulary.size, state["n_distinct"]
+
+
+class CategoricalCoder(VocabularyCoder[kinds.Categorical]):
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        self.vocabulary.count_texts(batch.cells(self.source).texts(), growth)
+
+    def encode(self, batch: Batch) -> Rows:
+        return Rows.of(self.features_of(batch.cells(self.source).texts()))
+
+
+class HashedCoder(Coder[kinds.Categorical]):
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        pass
+
+    def merge(self, other: Self) -> None:
+        pass
+
+    def settle(self, growth: Growth) -> np.ndarray:
+        moved = np.arange(self.size)
+        self.restore({})
+        return moved
+
+    def features_of(self, texts: pl.Series) -> np.ndarray:
+        return canonical_keys(texts)[0] % np.uint64(self.size)
+
+    def encode(self, batch: Batch) -> Rows:
+        return Rows.of(self.features_of(batch.cells(self.source).texts()))
+
+    def feature_names(self) -> list[str]:
+        return [f"{self.name}#{slot}" for slot in range(self.size)]
+
+    def describe(self) -> str:
+        return f"hashed into {self.size:,} features"
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.size = self.kind.hash_size or 0
+
+
+def _present(cells: Cells) -> tuple[np.ndarray, pl.Series]:
+    """The positions and texts of the items that are not blank."""
+    texts = cells.texts()
+    kept = np.flatnonzero((texts.str.strip_chars() != "").to_numpy())
+    return kept, texts.gather(kept)
+
+
+def bag(rows: np.ndarray, features: np.ndarray, values: np.ndarray, n_rows: int) -> Rows:
+    """Items sorted within their row, and with repeats added up, so that their order cannot matter."""
+    cells, cell_of_item = np.unique(rows << 32 | features, return_inverse=True)
+    return Rows.of(cells & 0xFFFFFFFF, np.bincount(cell_of_item, values), row_offsets(cells >> 32, n_rows))
+
+
+class MultiValuedCoder(VocabularyCoder[kinds.MultiValued]):
+    @property
+    def sources(self) -> list[str]:
+        return [self.source, self.kind.weights] if self.kind.weights else [self.source]
+
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        _, items = items_of(batch.cells(self.source), self.kind.separator)
+        self.vocabulary.count_texts(_present(items)[1], growth)
+
+    def _weights(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
+        if not self.kind.weights:
+            return np.ones(len(rows))
+        cells = batch.cells(self.kind.weights)
+        weighted_rows, items = items_of(cells, self.kind.separator)
+        uneven = np.bincount(weighted_rows, minlength=len(batch)) != np.bincount(rows, minlength=len(batch))
+        cells.reject(uneven, f"must hold one weight for each item of {self.source!r}.")
+        weights = items.numbers()
+        items.reject(np.isnan(weights), "is not a weight. Give every item a number.")
+        return weights
+
+    def encode(self, batch: Batch) -> Rows:
+        rows, items = items_of(batch.cells(self.source), self.kind.separator)
+        kept, texts = _present(items)
+        values = normalized(self._weights(batch, rows)[kept], rows[kept], self.kind.normalize)
+        return bag(rows[kept], self.features_of(texts), values, len(batch))
+
+
+class TextCoder(VocabularyCoder[kinds.Text]):
+    def _terms(self, batch: Batch) -> tuple[np.ndarray, pl.Series]:
+        cells = batch.cells(self.source)
+        texts = canonical(cells.texts()).str.normalize("NFKC").str.to_lowercase()
+        longest = self.kind.char_ngrams
+        rows, words = items_of(cells.holding(texts.str.extract_all(r"\w+" if longest else _WORD)))
+        if not longest:
+            return rows, words.series
+        lengths = words.series.str.len_chars().to_numpy().astype(np.int64)
+        all_rows, grams = [], []
+        for n in range(1, longest + 1):
+            counts = np.maximum(lengths - n + 1, 0)
+            word = np.repeat(np.arange(len(lengths)), counts)
+            starts = pl.Series(ranges(np.zeros_like(counts), counts))
+            grams.append(pl.select(pl.lit(words.series.gather(word)).str.slice(pl.lit(starts), n)).to_series())
+            all_rows.append(rows[word])
+        return np.concatenate(all_rows), pl.concat(grams)
+
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        self.vocabulary.count_texts(self._terms(batch)[1], growth)
+
+    def encode(self, batch: Batch) -> Rows:
+        rows, terms = self._terms(batch)
+        values = normalized(np.ones(len(rows)), rows, self.kind.normalize)
+        return bag(rows, self.features_of(terms), values, len(batch))
+
+
+class SequenceCoder(VocabularyCoder[kinds.Sequence]):
+    shared: CategoricalCoder | HashedCoder | None = None
+
+    @property
+    def owner(self) -> Any:
+        return self.shared or self
+
+    def _recent(self, batch: Batch) -> tuple[np.ndarray, pl.Series]:
+        rows, items = items_of(batch.cells(self.source), self.kind.separator)
+        kept, texts = _present(items)
+        rows = rows[kept]
+        from_end = row_offsets(rows, len(batch))[rows + 1] - np.arange(len(rows))
+        recent = np.flatnonzero(from_end <= self.kind.max_length)
+        return rows[recent], texts.gather(recent)
+
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        if isinstance(self.owner, VocabularyCoder):
+            self.owner.vocabulary.count_texts(self._recent(batch)[1], growth)
+
+    def settle(self, growth: Growth) -> np.ndarray:
+        return np.arange(0) if self.shared else super().settle(growth)
+
+    def encode(self, batch: Batch) -> Rows:
+        rows, texts = self._recent(batch)
+        values = normalized(np.ones(len(rows)), rows, "mean")
+        return Rows.of(self.owner.features_of(texts), values, row_offsets(rows, len(batch)))
+
+    def feature_names(self) -> list[str]:
+        return [] if self.shared else super().feature_names()
+
+    def describe(self) -> str:
+        values = f"shares the values of {self.shared.name}" if self.shared else super().describe()
+        return f"the last {self.kind.max_length} items; {values}"
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if not self.kind.vocabulary:
+            super().restore(state)

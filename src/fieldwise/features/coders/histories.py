@@ -1,0 +1,131 @@
+"""The coder that keeps users' past items, and looks them up for each row."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from fieldwise.features import kinds
+from fieldwise.features.coders.base import Coder, normalized
+from fieldwise.features.vocabulary import Growth, Vocabulary, keys_of
+from fieldwise.kernels import ragged
+from fieldwise.rows import Rows, side_by_side
+from fieldwise.tables.cells import canonical
+from fieldwise.tables.lists import row_offsets
+from fieldwise.tables.table import Batch
+from fieldwise.tables.times import instants_of
+
+_EVENTS_PER_ITEM = 20  # how far back distinct items are looked for, as a multiple of max_length
+
+
+class HistoryCoder(Coder[kinds.History]):
+    """Field 0 is the item set, and field 1 the previous item. Each has its own feature for every item."""
+
+    def __init__(self, name: str, kind: kinds.History) -> None:
+        super().__init__(name, kind)
+        self.users, self.items = Vocabulary(min_count=1), Vocabulary(min_count=1)
+        self._log: dict[str, np.ndarray] = {
+            "users": np.empty(0, np.int32),
+            "items": np.empty(0, np.int32),
+            "times": np.empty(0),
+        }
+        self._new: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.kind.user, self.kind.time] if self.kind.time else [self.kind.user]
+
+    @property
+    def observed(self) -> list[str]:
+        return [*self.sources, self.kind.item, *filter(None, [self.kind.where])]
+
+    @property
+    def field_names(self) -> list[str]:
+        return [self.name, f"{self.name}.previous"] if self.kind.time else [self.name]
+
+    def _times(self, batch: Batch) -> np.ndarray:
+        return instants_of(batch.cells(self.kind.time)) if self.kind.time else np.zeros(len(batch))
+
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        times = self._times(batch)
+        if self.kind.time:
+            batch.cells(self.kind.time).reject(np.isnan(times), "is no time. History needs one in each training row.")
+        users, items = (canonical(batch.cells(name).texts()) for name in (self.kind.user, self.kind.item))
+        counted = ((users != "") & (items != "")).to_numpy()
+        if self.kind.where:
+            counted = counted & (batch.cells(self.kind.where).numbers() > 0)
+        users, items = users.filter(pl.Series(counted)), items.filter(pl.Series(counted))
+        self.users.count_texts(users, growth)
+        self.items.count_texts(items, growth)
+        self._new.append((keys_of(users), keys_of(items), times[counted]))
+
+    def merge(self, other: Self) -> None:
+        self.users.merge(other.users)
+        self.items.merge(other.items)
+        self._new += other._new
+
+    def settle(self, growth: Growth) -> np.ndarray:
+        user_moved, item_moved = self.users.settle(growth), self.items.settle(growth)
+        users = np.concatenate([user_moved[self._log["users"]], *(self.users.index.find(new[0]) for new in self._new)])
+        items = np.concatenate([item_moved[self._log["items"]], *(self.items.index.find(new[1]) for new in self._new)])
+        times = np.concatenate([self._log["times"], *(new[2] for new in self._new)])
+        kept = np.flatnonzero((users >= 0) & (items >= 0))
+        kept = kept[np.lexsort((times[kept], users[kept]))]
+        self._new = []
+        self._adopt(
+            {"users": users[kept].astype(np.int32), "items": items[kept].astype(np.int32), "times": times[kept]}
+        )
+        previous_moved = np.where(item_moved < 0, -1, item_moved + self.items.size)
+        return np.concatenate([item_moved, previous_moved]) if self.kind.time else item_moved
+
+    def _adopt(self, log: dict[str, np.ndarray]) -> None:
+        """Take a log that is sorted by user, then time. Users' rows end with an empty one for a new user."""
+        if len(log["items"]) and log["items"].view(np.uint32).max() >= self.items.size:
+            raise IndexError("a history names an item outside its vocabulary")
+        self._log, self.size = log, self.items.size * len(self.field_names)
+        self._offsets = row_offsets(log["users"], self.users.size + 1)
+        self._events = log["users"] + 1j * log["times"]  # complex numbers sort by one part, then the other
+        if self.kind.mode == "all":
+            pairs = np.unique(log["users"].astype(np.int64) << 32 | log["items"])
+            self._sets = self._set_rows(pairs >> 32, pairs & 0xFFFFFFFF, self.users.size + 1)
+
+    def _set_rows(self, rows: np.ndarray, items: np.ndarray, n_rows: int) -> Rows:
+        return Rows.of(items, normalized(np.ones(len(rows)), rows, self.kind.normalize), row_offsets(rows, n_rows))
+
+    def encode(self, batch: Batch) -> Rows:
+        return self.encode_at(self.users.find_texts(batch.cells(self.kind.user).texts()), self._times(batch))
+
+    def encode_at(self, users: np.ndarray, times: np.ndarray) -> Rows:
+        """`users` are numbers in the vocabulary, or −1."""
+        users[users < 0] = self.users.size
+        now = np.nan_to_num(times, nan=np.finfo(float).max)
+        starts, stops = self._offsets[users], np.searchsorted(self._events, users + 1j * now)
+        if self.kind.mode == "all":
+            sets = Rows.shared(self._sets, users)
+        else:
+            recent = np.full((len(users), min(self.kind.max_length, (stops - starts).max())), -1, np.int32)
+            earliest = np.maximum(starts, stops - _EVENTS_PER_ITEM * self.kind.max_length)
+            ragged.recent_distinct(self._log["items"], earliest, stops, np.full(self.items.size, -1, np.int32), recent)
+            sets = self._set_rows(np.nonzero(recent >= 0)[0], recent[recent >= 0], len(users))
+        if not self.kind.time:
+            return sets
+        previous = np.full(len(users), -1)
+        previous[stops > starts] = self._log["items"][stops[stops > starts] - 1]
+        return side_by_side([(sets, 0, 0), (Rows.of(previous), self.items.size, 1)])
+
+    def feature_names(self) -> list[str]:
+        return [f"{field}={item}" for field in self.field_names for item in self.items.texts]
+
+    def describe(self) -> str:
+        seen = "all of a user's items" if self.kind.mode == "all" else f"up to {self.kind.max_length} earlier items"
+        return f"{seen}; {len(self._log['items']):,} events of {self.users.size:,} users"
+
+    def state(self) -> dict[str, Any]:
+        return {"users": self.users.state(), "items": self.items.state(), "log": self._log}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.users.restore(state["users"])
+        self.items.restore(state["items"])
+        self._adopt(state["log"])

@@ -1,0 +1,221 @@
+"""Coders for numbers: scaled, in bins, or as a vector. What they learn is fixed by the first pass."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from fieldwise.features import kinds
+from fieldwise.features.coders.base import MISSING, Coder, K
+from fieldwise.features.vocabulary import Growth
+from fieldwise.rows import Rows
+from fieldwise.tables.lists import items_of, row_offsets
+from fieldwise.tables.table import Batch
+
+LINEAR_RANGE = 3.0  # scaled numbers grow logarithmically beyond this
+
+
+class Sample:
+    """A uniform sample of bounded size, and the exact extremes, of the numbers added to it."""
+
+    CAPACITY = 2**16
+
+    def __init__(self) -> None:
+        self.values, self.n_seen = np.empty(0), 0
+        self.least, self.most = np.inf, -np.inf
+        self._rate, self._rng = 1.0, np.random.default_rng(0)
+
+    def add(self, numbers: np.ndarray) -> None:
+        numbers = numbers[~np.isnan(numbers)]
+        self.n_seen += len(numbers)
+        self.least, self.most = numbers.min(initial=self.least), numbers.max(initial=self.most)
+        self.values = np.concatenate([self.values, numbers[self._rng.random(len(numbers)) < self._rate]])
+        self._fit_capacity()
+
+    def merge(self, other: Sample) -> None:
+        self.n_seen += other.n_seen
+        self.least, self.most = min(self.least, other.least), max(self.most, other.most)
+        rate = min(self._rate, other._rate)
+        thinned = [part.values[self._rng.random(len(part.values)) < rate / part._rate] for part in (self, other)]
+        self.values, self._rate = np.concatenate(thinned), rate
+        self._fit_capacity()
+
+    def _fit_capacity(self) -> None:
+        while len(self.values) > self.CAPACITY:
+            self._rate /= 2
+            self.values = self.values[self._rng.random(len(self.values)) < 0.5]
+
+    def quantile_edges(self, n_bins: int | None) -> np.ndarray:
+        """Edges of equally full bins. A value too common to share a bin gets one, and no more, of its own."""
+        n_bins = n_bins or int(np.clip(self.n_seen ** (1 / 3), 2, 64))
+        values, counts = np.unique(self.values, return_counts=True)
+        if len(values) <= n_bins:
+            return values[1:]
+        falling = np.sort(counts)[::-1][:n_bins]
+        shares = (counts.sum() - np.cumsum(falling) + falling) / (n_bins - np.arange(n_bins))
+        share = shares[np.argmax(falling <= shares)]
+        weights = np.minimum(counts, share)
+        bins = np.floor((np.cumsum(weights) - weights / 2) / share)
+        return values[1:][(np.diff(bins) > 0) | (counts[1:] >= share) | (counts[:-1] >= share)]
+
+
+def bin_names(edges: np.ndarray) -> list[str]:
+    """Names for `bins_of`."""
+    spelled = [np.format_float_positional(edge, trim="-") for edge in edges]
+    return [f"[{low}, {high})" for low, high in pairwise(["-inf", *spelled, "inf"])] + [MISSING]
+
+
+def bins_of(numbers: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Each number's bin, with one more after the last for NaN."""
+    return np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers, "right"))
+
+
+class SampledCoder(Coder[K]):
+    def __init__(self, name: str, kind: K) -> None:
+        super().__init__(name, kind)
+        self._sample = Sample()
+
+    def numbers(self, batch: Batch) -> np.ndarray:
+        return batch.cells(self.source).numbers()
+
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        if not growth.update:
+            self._sample.add(self.numbers(batch))
+
+    def merge(self, other: Self) -> None:
+        self._sample.merge(other._sample)
+
+    @abstractmethod
+    def summarize(self, sample: Sample) -> dict[str, Any]:
+        """The state that fits the sample."""
+
+    def settle(self, growth: Growth) -> np.ndarray:
+        moved = np.arange(self.size)
+        if not growth.update:
+            self.restore(self.summarize(self._sample))
+            self._sample = Sample()
+        return moved
+
+
+class NumericCoder(SampledCoder[kinds.Numeric]):
+    """Feature 0 carries the number, and feature 1 marks that it is missing."""
+
+    def summarize(self, sample: Sample) -> dict[str, Any]:
+        if not self.kind.scale or np.isin(sample.values, (0, 1)).all():
+            return {"center": 0.0, "scale": 1.0}
+        values = self._logged(sample.values)
+        low, center, high = np.quantile(values, (0.25, 0.5, 0.75))
+        distances = np.abs(values[values != center] - center)
+        # 1.349 makes the quartile range a normal's standard deviation. It is 0 where most values are equal.
+        scale = (high - low) / 1.349 or (np.median(distances) if len(distances) else 1.0)
+        return {"center": float(center), "scale": float(scale)}
+
+    def _logged(self, numbers: np.ndarray) -> np.ndarray:
+        return np.copysign(np.log1p(np.abs(numbers)), numbers) if self.kind.log else numbers
+
+    def scaled(self, numbers: np.ndarray) -> np.ndarray:
+        numbers = self._logged(numbers)
+        if not self.kind.scale:
+            return numbers
+        scaled = (numbers - self.center) / self.scale
+        size = np.abs(scaled)
+        return np.copysign(np.minimum(size, LINEAR_RANGE) + np.log1p(np.maximum(size - LINEAR_RANGE, 0)), scaled)
+
+    def encode(self, batch: Batch) -> Rows:
+        numbers = self.numbers(batch)
+        missing = np.isnan(numbers)
+        return Rows.of(missing, np.where(missing, 1, self.scaled(numbers)))
+
+    def feature_names(self) -> list[str]:
+        return [self.name, f"{self.name}={MISSING}"]
+
+    def describe(self) -> str:
+        number = "log(1 + x)" if self.kind.log else "x"
+        return f"({number} − {self.center:.6g}) / {self.scale:.6g}" if self.kind.scale else f"{number}, unscaled"
+
+    def state(self) -> dict[str, Any]:
+        return {"center": self.center, "scale": self.scale}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.size, self.center, self.scale = 2, state["center"], state["scale"]
+
+
+class BinnedCoder(SampledCoder[kinds.Binned]):
+    def summarize(self, sample: Sample) -> dict[str, Any]:
+        given = self.kind.edges
+        return {"edges": sample.quantile_edges(self.kind.n_bins) if given is None else np.array(given, float)}
+
+    def encode(self, batch: Batch) -> Rows:
+        return Rows.of(bins_of(self.numbers(batch), self.edges))
+
+    def feature_names(self) -> list[str]:
+        return [f"{self.name}={name}" for name in bin_names(self.edges)]
+
+    def describe(self) -> str:
+        return f"{len(self.edges) + 1} bins"
+
+    def state(self) -> dict[str, Any]:
+        return {"edges": self.edges}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.edges = state["edges"]
+        self.size = len(self.edges) + 2
+
+
+class VectorCoder(Coder[kinds.Vector]):
+    """A feature for each component. Zeros and missing components make no entry."""
+
+    _length = 0
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else list(self.source)
+
+    def _matrix(self, batch: Batch) -> np.ndarray:
+        if not isinstance(self.source, str):
+            self._length = len(self.sources)
+            return np.column_stack([batch.cells(name).numbers() for name in self.sources])
+        cells = batch.cells(self.source)
+        rows, items = items_of(cells, self.kind.separator)
+        lengths = np.bincount(rows, minlength=len(batch))
+        self._length = self._length or int(lengths[np.argmax(lengths > 0)])
+        cells.reject(
+            (lengths > 0) & (lengths != self._length), f"is not a vector of {self._length} numbers like the rest."
+        )
+        matrix = np.zeros((len(batch), self._length))
+        matrix[lengths > 0] = items.numbers().reshape(np.count_nonzero(lengths), self._length)
+        return matrix
+
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        if not self._length:
+            self._matrix(batch)
+
+    def merge(self, other: Self) -> None:
+        self._length = self._length or other._length
+
+    def settle(self, growth: Growth) -> np.ndarray:
+        moved, self.size = np.arange(self.size), self._length
+        return moved
+
+    def encode(self, batch: Batch) -> Rows:
+        return self.encode_matrix(self._matrix(batch))
+
+    def encode_matrix(self, matrix: np.ndarray) -> Rows:
+        matrix = np.nan_to_num(matrix[:, : self.size])
+        rows, features = np.nonzero(matrix)
+        return Rows.of(features, matrix[rows, features], row_offsets(rows, len(matrix)))
+
+    def feature_names(self) -> list[str]:
+        return [f"{self.name}[{i}]" for i in range(self.size)] if isinstance(self.source, str) else self.sources
+
+    def describe(self) -> str:
+        return f"{self.size:,} components"
+
+    def state(self) -> dict[str, Any]:
+        return {"length": self.size}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.size = self._length = state["length"]

@@ -1,0 +1,98 @@
+"""The coder for dates and times."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+
+from fieldwise.features import kinds
+from fieldwise.features.coders.base import MISSING
+from fieldwise.features.coders.numbers import Sample, SampledCoder, bin_names, bins_of
+from fieldwise.features.vocabulary import Growth
+from fieldwise.rows import Rows, offsets_of
+from fieldwise.tables.table import Batch
+from fieldwise.tables.times import day_comes_first, seconds_of
+
+_DAY = 86_400
+_WEEKDAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
+
+
+def _months(seconds: np.ndarray) -> np.ndarray:
+    """Whole months since 1970."""
+    return np.floor(seconds).astype("datetime64[s]").astype("datetime64[M]").astype(np.int64)
+
+
+class TimestampCoder(SampledCoder[kinds.Timestamp]):
+    """Each part is a field whose last feature marks a missing time. Times past the last record count as it."""
+
+    day_first: bool | None = None
+
+    @property
+    def field_names(self) -> list[str]:
+        return [f"{self.name}.{part}" for part in self.kind.parts]
+
+    def observe(self, batch: Batch, growth: Growth) -> None:
+        if self.day_first is None:
+            self.day_first = day_comes_first(batch.cells(self.source))
+        super().observe(batch, growth)
+
+    def merge(self, other: Self) -> None:
+        if self.day_first is None:
+            self.day_first = other.day_first
+        super().merge(other)
+
+    def numbers(self, batch: Batch) -> np.ndarray:
+        day_first = self.day_first if self.kind.day_first is None else self.kind.day_first
+        return seconds_of(batch.cells(self.source), self.kind.format, day_first)
+
+    def summarize(self, sample: Sample) -> dict[str, Any]:
+        span = [sample.least, sample.most] if sample.n_seen else [0.0, 0.0]
+        return {"span": np.array(span), "edges": sample.quantile_edges(None), "day_first": self.day_first}
+
+    def _labels(self, part: str) -> list[Any]:
+        if part == "elapsed":
+            return bin_names(np.round((self.edges - self.span[0]) / _DAY, 5))[:-1]
+        if part in ("month_number", "day_number"):
+            return list(range(1, self._codes(part, self.span)[1] + 2))
+        return {"hour": list(range(24)), "weekday": _WEEKDAYS, "month": list(range(1, 13))}[part]  # type: ignore[return-value]
+
+    def _codes(self, part: str, seconds: np.ndarray) -> np.ndarray:
+        if part == "elapsed":
+            return bins_of(seconds, self.edges)
+        if part == "hour":
+            return seconds // 3600 % 24
+        if part == "weekday":
+            return (seconds // _DAY + 3) % 7  # 1970 began on a Thursday
+        if part == "month":
+            return _months(seconds) % 12
+        seconds = np.append(self.span[0], np.clip(seconds, *self.span))
+        periods = _months(seconds) if part == "month_number" else (seconds // _DAY).astype(np.int64)
+        return periods[1:] - periods[0]
+
+    def encode(self, batch: Batch) -> Rows:
+        return self.encode_seconds(self.numbers(batch))
+
+    def encode_seconds(self, seconds: np.ndarray) -> Rows:
+        missing, known, parts = np.isnan(seconds), np.nan_to_num(seconds), self.kind.parts
+        features = [
+            np.where(missing, self.starts[i + 1] - 1, self.starts[i] + self._codes(part, known))
+            for i, part in enumerate(parts)
+        ]
+        offsets, fields = np.arange(len(seconds) + 1) * len(parts), np.tile(np.arange(len(parts)), len(seconds))
+        return Rows.of(np.column_stack(features).ravel(), offsets=offsets, fields=fields)
+
+    def feature_names(self) -> list[str]:
+        return [f"{self.name}.{part}={label}" for part in self.kind.parts for label in [*self._labels(part), MISSING]]
+
+    def describe(self) -> str:
+        first, last = self.span.astype("datetime64[s]").astype("datetime64[D]")
+        return f"{', '.join(self.kind.parts)}; {first} to {last}"
+
+    def state(self) -> dict[str, Any]:
+        return {"span": self.span, "edges": self.edges, "day_first": self.day_first}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.span, self.edges, self.day_first = state["span"], state["edges"], state["day_first"]
+        self.starts = offsets_of(np.array([len(self._labels(part)) + 1 for part in self.kind.parts]))
+        self.size = int(self.starts[-1])

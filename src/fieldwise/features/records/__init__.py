@@ -1,0 +1,1 @@
+"""The one-row path: encodes rows that come as dicts, without building a frame."""

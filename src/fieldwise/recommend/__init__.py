@@ -1,0 +1,1 @@
+"""Lists of the best items for users, and the vectors behind them."""

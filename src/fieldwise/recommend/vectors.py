@@ -1,0 +1,87 @@
+"""An FM's users and items as vectors, and the items that are most alike."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fieldwise.models.model import Model
+from fieldwise.recommend.lists import check_result_names, columns_to_keep, places_among, query_vectors
+from fieldwise.recommend.recommender import Candidates, Recommender, recommender_of
+from fieldwise.tables.sources import open_table
+from fieldwise.training.data.interactions import ids_in, sets_of
+from fieldwise.training.settings import check_number
+from fieldwise.training.solvers.ranking.lists import best_products, in_order
+
+
+def _sums(vectors: np.ndarray) -> np.ndarray:
+    """Each row's s, with its draws end to end."""
+    return np.ascontiguousarray(np.hstack(list(vectors[..., :-1])))
+
+
+def _vectors_of(recommender: Recommender, items: Candidates) -> np.ndarray:
+    recommender.check_vectors()
+    assert items.vectors is not None
+    return items.vectors
+
+
+def _frame(ids: pl.Series, vectors: np.ndarray) -> pl.DataFrame:
+    check_result_names([ids.name, "vector"])
+    return pl.DataFrame([ids, pl.Series("vector", vectors.astype(np.float32), pl.Array(pl.Float32, vectors.shape[1]))])
+
+
+def item_vectors(model: Model, items: Any = None, n_threads: int = 1) -> pl.DataFrame:
+    """(s, own term, 1): its inner product with a user's vector is the raw score."""
+    recommender = recommender_of(model, n_threads)
+    chosen = recommender.candidates(items, (), n_threads)
+    vectors = _vectors_of(recommender, chosen)
+    joined = np.column_stack([_sums(vectors), vectors[..., -1].mean(0), np.ones(len(chosen), np.float32)])
+    return _frame(chosen.batch.columns[recommender.items.name], joined)
+
+
+def user_vectors(
+    model: Model, users: Any = None, context: Mapping[str, Any] | None = None, seen: Any = None, n_threads: int = 1
+) -> pl.DataFrame:
+    """(s, 1, own term), in the units of the raw score."""
+    recommender = recommender_of(model, n_threads)
+    queries, numbers = recommender.queries(users, context)
+    vectors = query_vectors(recommender, queries, numbers, None if seen is None else open_table(seen), n_threads)
+    slopes = model.link.scale * np.column_stack([_sums(vectors) / len(vectors), np.ones(len(queries))])
+    joined = np.column_stack([slopes, model.link.raw(vectors[..., -1].mean(0))])
+    return _frame(queries.columns[recommender.users.name], joined)
+
+
+def _directions(vectors: np.ndarray) -> np.ndarray:
+    sums = _sums(vectors)
+    return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), np.float32(1e-30))
+
+
+def similar_items(
+    model: Model,
+    items: Any = None,
+    top: int = 10,
+    candidates: Any = None,
+    keep: Sequence[str] = (),
+    n_threads: int = 1,
+) -> pl.DataFrame:
+    """For each item, the others whose s has the largest cosine with its own."""
+    check_number("top", top, 1, whole=True, optional=False)
+    recommender, keep = recommender_of(model, n_threads), columns_to_keep(keep, candidates)
+    name = recommender.items.name
+    check_result_names([name, "similar", *keep, "rank", "score"])
+    asked, offered = recommender.candidates(items, (), n_threads), recommender.candidates(candidates, keep, n_threads)
+    own, others = (_directions(_vectors_of(recommender, some)) for some in (asked, offered))
+    asked.batch.cells(name).reject(
+        (asked.numbers < 0) & ~own.any(1), "is unknown to the model, and nothing describes it. Check the id."
+    )
+    places = places_among(offered, recommender, ids_in(asked.batch, name))
+    best = best_products(own, others, sets_of(np.arange(len(asked)), places, len(asked)), top)
+    cosines = np.empty(best.shape)
+    for rank, column in enumerate(best.T):
+        cosines[:, rank] = (own.astype(np.float64) * others[column]).sum(1).clip(-1, 1)
+    best, cosines = in_order(best, cosines)
+    lists, ranks = np.nonzero(best >= 0)
+    found = {column: offered.batch.columns[column].gather(best[lists, ranks]) for column in (name, *keep)}
+    columns = {name: asked.batch.columns[name].gather(lists), "similar": found.pop(name)}
+    return pl.DataFrame(columns | found | {"rank": ranks + 1, "score": cosines[lists, ranks]})

@@ -1,0 +1,1 @@
+"""Training of the PyTorch models. docs/deep.md states the objective."""

@@ -1,0 +1,109 @@
+"""Where a deep model's tables start: from nothing, from a fitted FM, or from the model that is updated."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fieldwise.errors import FieldwiseError, listed
+from fieldwise.features.target import as_label
+from fieldwise.models.factorization import Factorization
+from fieldwise.models.model import Model
+from fieldwise.models.network import NetworkScorer
+from fieldwise.training.data.problem import Problem
+from fieldwise.training.settings import AUTO, Settings
+
+_LOGISTIC_PER_PROBIT = 1.702  # σ(1.702 x) is within 0.01 of Φ(x)
+_FIRST_SPREAD = 0.03  # of a new vector's components
+_SQUARES_PER_ROW = 0.01  # what each row is taken to have added to a fitted FM's accumulators
+
+
+def _tables_of(scorer: Factorization) -> tuple[float, np.ndarray, np.ndarray]:
+    """The bias, weights and vectors of the last draw. Factors cannot be averaged across draws."""
+    vectors = scorer.factors[-1, ..., : scorer.n_factors].reshape(scorer.n_features, -1)
+    return float(scorer.bias[-1]), scorer.weights[-1], vectors
+
+
+def factorization_of(bias: float, weights: np.ndarray, vectors: np.ndarray, n_fields: int | None) -> Factorization:
+    n_factors = vectors.shape[1] // (n_fields or 1)
+    scorer = Factorization.zeros(len(weights), n_factors, n_fields)
+    scorer.bias[0], scorer.weights[0] = bias, weights
+    scorer.factors[0, ..., :n_factors] = vectors.reshape(len(weights), n_fields or 1, n_factors)
+    return scorer
+
+
+def factorization_for(init: Any, settings: Settings) -> tuple[Model, Factorization]:
+    """The FM that `init` is or names, if the settings can start from it."""
+    if settings.model not in ("deepfm", "torch-fm"):
+        raise FieldwiseError(f"'init' does not apply to {settings.model}. Remove it, or choose deepfm.")
+    model = Model.load(init) if isinstance(init, str | os.PathLike) else init
+    scorer = model.scorer if isinstance(model, Model) else None
+    if not isinstance(scorer, Factorization) or scorer.field_aware or not scorer.n_factors:
+        raise FieldwiseError("init must be a fitted FM with at least 1 factor, or the path of its file.")
+    if settings.n_factors not in (AUTO, scorer.n_factors):
+        raise FieldwiseError(
+            f"n_factors is {settings.n_factors}, but the FM in init has {scorer.n_factors}. Leave n_factors unset."
+        )
+    return model, scorer
+
+
+@dataclass
+class Tables:
+    """Each feature's parameters and optimiser state, on the CPU."""
+
+    bias: float
+    weights: np.ndarray
+    duals: np.ndarray
+    weight_squares: np.ndarray
+    vectors: np.ndarray
+    vector_squares: np.ndarray
+
+    @classmethod
+    def blank(cls, problem: Problem, n_vectors: int, vector_length: int) -> Tables:
+        """They predict the mean."""
+        n, mean = problem.encoder.n_features, np.clip(problem.mean, 1e-6, 1 - 1e-6)
+        bias = 0.0 if problem.is_regression else float(np.log(mean / (1 - mean)))
+        by_feature = np.zeros(n, np.float32), np.zeros(n, np.float32), np.ones(n, np.float32)
+        return cls(bias, *by_feature, np.zeros((n_vectors, vector_length), np.float32), np.ones(n_vectors, np.float32))
+
+    def adopt(self, model: Model, moved: np.ndarray) -> None:
+        """Go on from a deep model, whose features now have the numbers `moved`."""
+        old = model.scorer
+        if isinstance(old, Factorization):
+            self.bias, weights, vectors = _tables_of(old)
+        else:
+            assert isinstance(old, NetworkScorer)
+            self.bias, weights, vectors = float(old.parameters["bias"][0]), old.weights, old.vectors
+        state = {name: model.optimizer[name] for name in ("duals", "weight_squares", "vector_squares")}
+        for name, saved in (state | {"weights": weights, "vectors": vectors}).items():
+            at = moved[: len(saved)]
+            getattr(self, name)[at[at >= 0]] = saved[at >= 0]
+
+    def copy_fm(self, init: Any, problem: Problem, settings: Settings, counts: np.ndarray) -> None:
+        """Take an FM's parameters, in this fit's units, for the features that it has under the same name."""
+        model, scorer = factorization_for(init, settings)
+        theirs, ours = model.target, problem.target
+        if theirs.task != ours.task or list(map(as_label, theirs.labels)) != list(map(as_label, ours.labels)):
+            goals = [f"the labels {listed(list(own.labels))}" if own.labels else own.task for own in (theirs, ours)]
+            raise FieldwiseError(f"The FM in init is for {goals[0]}, but this fit is for {goals[1]}. Fit both alike.")
+        numbers = {name: feature for feature, name in enumerate(model.encoder.feature_names())}
+        sources = np.array([numbers.get(name, -1) for name in problem.encoder.feature_names()], int)
+        at = np.flatnonzero(sources >= 0)
+        if not len(at):
+            raise FieldwiseError("The FM in init has none of this table's features. Fit it on the same columns.")
+        bias, weights, vectors = _tables_of(scorer)
+        link = problem.link("logistic", settings)
+        unit = _LOGISTIC_PER_PROBIT if model.link.name == "probit" else 1.0
+        scale = unit * model.link.scale / link.scale
+        self.bias = scale * bias + (unit * model.link.offset - link.offset) / link.scale
+        self.weights[at], self.vectors[at] = scale * weights[sources[at]], scale**0.5 * vectors[sources[at]]
+        # Steps at the full rate would undo what the FM has learnt.
+        self.weight_squares[at] = self.vector_squares[at] = 1 + _SQUARES_PER_ROW * counts[at]
+
+    def draw_new(self, counts: np.ndarray, rng: np.random.Generator) -> None:
+        """A feature that training never meets keeps a zero vector."""
+        new = np.flatnonzero((counts[: len(self.vectors)] > 0) & (self.vector_squares == 1) & ~self.vectors.any(1))
+        self.vectors[new] = _FIRST_SPREAD * rng.standard_normal((len(new), self.vectors.shape[1]), np.float32)

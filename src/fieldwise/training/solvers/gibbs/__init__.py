@@ -1,0 +1,1 @@
+"""Gibbs sampling and ALS for the FM. docs/bayesian.md states the model."""

@@ -1,0 +1,287 @@
+"""Gibbs sampling and ALS for the FM. One epoch is one sweep. docs/bayesian.md states the model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+
+from fieldwise.errors import FieldwiseError
+from fieldwise.features import kinds
+from fieldwise.limits import require_memory
+from fieldwise.models.factorization import Factorization
+from fieldwise.models.model import Model
+from fieldwise.rows import Rows
+from fieldwise.training.data.dataset import Dataset, Examples
+from fieldwise.training.data.problem import Problem
+from fieldwise.training.progress import Progress
+from fieldwise.training.settings import AUTO, Settings
+from fieldwise.training.solvers.base import Solver, total_loss
+from fieldwise.training.solvers.gibbs.chain import Chain
+from fieldwise.training.solvers.gibbs.design import Design, TrainingDesign, factorization_of, n_lanes
+from fieldwise.training.solvers.gibbs.matching import matching_chances, matching_scores
+from fieldwise.training.solvers.gibbs.posterior_mean import Collapse
+
+N_KEPT_DRAWS = 16
+_CALIBRATION_ROWS = 2**15
+_SWEEPS_TO_LEARN_PRIORS = 30
+_STREAM = 50  # of the seed's random numbers
+_POINT_ESTIMATE_SHRINKAGE = 4  # one set of factors needs a tighter prior than an average over many
+
+
+def collapsed_rank(n_factors: int) -> int:
+    """The number of factors of the FM that stands for the mean of the draws."""
+    return max(min(8 * n_factors, 64), 2 * n_factors)
+
+
+def _priors(problem: Problem, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's prior, which is that of its field, and whether each prior has a mean to learn.
+
+    Only a field with exactly one entry in every row has: elsewhere, a value that was never seen makes no entry,
+    and so counts as zero, which must then be a typical value.
+    """
+    encoder, n_fields = problem.encoder, len(problem.encoder.field_names)
+    owners = np.maximum.accumulate(np.where(encoder.tied_fields(), 0, np.arange(n_fields)))
+    groups, has_mean = np.full(problem.n_features, -1), np.zeros(n_fields, bool)
+    for coder, (_, first) in zip(encoder.coders, encoder.starts().values(), strict=False):
+        has_mean[first : first + len(coder.field_names)] = isinstance(coder.kind, kinds.Categorical | kinds.Binned)
+    groups[rows.features] = owners[rows.fields]
+    for block in rows.blocks:
+        groups[block.first_feature :][block.pool.features] = owners[block.first_field :][block.pool.fields]
+    # A feature that no row has joins the one before it, if that is of the same coder.
+    for feature, (_, field) in dict(zip(problem.column_starts(), encoder.starts().values(), strict=True)).items():
+        if feature < len(groups) and groups[feature] < 0:
+            groups[feature] = owners[field]
+    return groups[np.maximum.accumulate(np.where(groups < 0, 0, np.arange(len(groups))))], has_mean
+
+
+def _in_sweep_order(examples: Examples) -> Examples:
+    """The rows that weigh anything, sorted by their first feature so that its field is read in order."""
+    kept, rows = np.flatnonzero(examples.weights > 0), examples.rows
+    firsts = np.append(rows.features, 0)[rows.offsets[kept]]
+    return examples.take(kept[np.argsort(firsts, kind="stable")])
+
+
+class SweepSolver(Solver):
+    """What Gibbs sampling and ALS share: all rows in memory, by feature."""
+
+    name: str
+    not_applicable: tuple[str, ...] = ("learning_rate", "l1", "dropout")
+
+    def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
+        super().__init__(problem, settings)
+        if start is not None:
+            raise FieldwiseError(
+                f"A model fitted by {self.name} cannot be updated, as each sweep needs all rows. "
+                "Fit it again on all of them, or use another solver."
+            )
+        train, n_features = problem.train, problem.n_features
+        require_memory(
+            6 * train.n_bytes + 4 * self._floats(train.n_rows, n_features),
+            f"The {self.name} solver, on {train.n_rows:,} rows and {n_features:,} features,",
+            "Use fewer factors, or the adagrad solver, which reads rows from disk.",
+        )
+        examples = _in_sweep_order(train.whole)
+        groups, has_mean = _priors(problem, examples.rows)
+        design = TrainingDesign(examples.rows, groups, settings.n_factors, settings.n_threads)
+        self.chain = Chain(examples, design, has_mean, problem.is_regression, settings.random(_STREAM))
+        self._valid: Design | None = None
+        self._prepare(examples)
+
+    def _floats(self, n_rows: int, n_features: int) -> int:
+        """About the most that it holds at once, beside the rows' entries."""
+        return n_lanes(self.settings.n_factors) * (2 * n_rows + 8 * n_features)
+
+    def _prepare(self, examples: Examples) -> None:
+        """Set up what a subclass adds to the chain."""
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        super().check(settings)
+        for name in cls.not_applicable:
+            if getattr(settings, name) not in (AUTO, 0):
+                raise FieldwiseError(f"{name} does not apply to the {cls.name} solver. Remove it.")
+
+    def _predictions(self, scores: np.ndarray) -> np.ndarray:
+        return scores.astype(float) if self.problem.is_regression else ndtr(scores, dtype=float)
+
+    def _loss(self, predictions: np.ndarray, rows: Examples | Chain) -> float:
+        loss = total_loss(predictions, rows.targets, rows.weights, self.problem.is_regression)
+        return loss / float(rows.weights.sum(dtype=float) or 1)
+
+    def _valid_predictions(self, valid: Dataset) -> np.ndarray:
+        """Those of the chain's current parameters."""
+        own = self.chain.design
+        self._valid = self._valid or Design(valid.whole.rows, own.n_features, own.n_factors, own.n_threads)
+        self._valid.parameters[:] = self.chain.parameters()
+        return self._predictions(self._valid.score(np.ones(valid.n_rows, np.float32)) + self.chain.bias)
+
+    def state(self) -> dict[str, Any]:
+        return {"chain": self.chain.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.chain.restore(state["chain"])
+
+
+class ALSSolver(SweepSolver):
+    """The most probable parameters. Where `l2` is "auto", the priors are those that a short chain ends with."""
+
+    name, link = "als", "probit"
+
+    @classmethod
+    def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
+        return {"solver": cls.name, "n_factors": 8, "dropout": 0.0, "max_epochs": 50}
+
+    def epoch(self, number: int, progress: Progress) -> float:
+        chain = self.chain
+        if number == 1:
+            self._set_priors()
+        chain.draw_parameters(None)
+        progress.advance(self.problem.train.n_rows)
+        return self._loss(self._predictions(chain.scores), chain)
+
+    def _set_priors(self) -> None:
+        chain, l2, linear_l2 = self.chain, self.settings.l2, self.settings.linear_l2
+        if l2 == AUTO:
+            for sweep in range(_SWEEPS_TO_LEARN_PRIORS):
+                chain.step(self.settings.random(_STREAM, 1, sweep))
+            chain.precisions[:, 1:] *= _POINT_ESTIMATE_SHRINKAGE
+        else:
+            chain.precisions[:] = l2
+        if linear_l2 != AUTO:
+            chain.precisions[:, 0], chain.means[:, 0] = linear_l2 / chain.noise_variance, 0
+
+    def validate(self, valid: Dataset) -> float:
+        return self._loss(self._valid_predictions(valid), valid.whole)
+
+    def scorer(self) -> Factorization:
+        return factorization_of(self.chain.bias, self.chain.parameters()[None])
+
+    def optimizer(self) -> dict[str, Any]:
+        return {}
+
+
+class CollapsedGibbsSolver(SweepSolver):
+    """The posterior mean as one FM, which AdaGrad can update. A classifier's link is logistic.
+
+    The draw of sweep t counts t times. The first sweeps then hardly count, and the fit can stop after any.
+    """
+
+    name, patience, needs_validation = "gibbs", None, False
+    not_applicable = ("l2", "linear_l2", *SweepSolver.not_applicable)
+
+    @classmethod
+    def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
+        n_factors = 32 if len(problem.encoder.field_names) <= 12 else 16  # wide rows cost more, and gain less
+        return {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": 300}
+
+    def _floats(self, n_rows: int, n_features: int) -> int:
+        collapsed = n_lanes(collapsed_rank(self.settings.n_factors)) * (2 * n_rows + 9 * n_features)
+        return super()._floats(n_rows, n_features) + collapsed
+
+    def _prepare(self, examples: Examples) -> None:
+        settings = self.settings
+        self.collapse = Collapse(self.chain.energies, collapsed_rank(settings.n_factors), settings.n_threads)
+        self._sampled = np.arange(0, len(examples), len(examples) // _CALIBRATION_ROWS + 1)
+        self._sample = examples.take(self._sampled)
+        self._examples, self._n_sweeps = examples, 0
+        self._scorer: Factorization | None = None
+        # Running means: of the training rows' scores, and of the predictions for the sample and the validation rows.
+        self._means = {name: np.zeros(1, np.float32) for name in ("scores", "sample", "valid")}
+
+    def _average(self, name: str, predictions: np.ndarray) -> np.ndarray:
+        self._means[name] = self._means[name] + (predictions - self._means[name]) * (2 / (self._n_sweeps + 1))
+        return self._means[name]
+
+    def epoch(self, number: int, progress: Progress) -> float:
+        chain, self._n_sweeps, self._scorer = self.chain, number, None
+        chain.step(self.settings.random(_STREAM, number))
+        parameters = chain.parameters()
+        self.collapse.add(chain.bias, parameters[:, 0], parameters[:, 1:], number)
+        self._average("scores", chain.scores)
+        progress.advance(self.problem.train.n_rows)
+        return self._loss(self._average("sample", self._predictions(chain.scores[self._sampled])), self._sample)
+
+    def validate(self, valid: Dataset) -> float:
+        """The loss of the draws' mean prediction; after the last sweep, that of the model itself."""
+        mean = self._average("valid", self._valid_predictions(valid))
+        return super().validate(valid) if self._n_sweeps == self.settings.max_epochs else self._loss(mean, valid.whole)
+
+    def scorer(self) -> Factorization:
+        """For a classifier, rescaled to give the draws' mean probabilities, which allows for their spread."""
+        if self._scorer is None:
+            n_threads, model = self.settings.n_threads, self.collapse.mean()
+            if self.collapse.rank:
+                model = matching_scores(model, self._examples, self._means["scores"], n_threads)
+            if not self.problem.is_regression:
+                model = matching_chances(model, self._sample, self._means["sample"], n_threads)
+            self._scorer = model
+        return self._scorer
+
+    def optimizer(self) -> dict[str, Any]:
+        """What AdaGrad would have after a pass over the same rows, so that its steps are as careful."""
+        chain, rank = self.chain, self.collapse.rank
+        squared_slope = chain.noise_variance if self.problem.is_regression else 0.25
+        sums = (1 + squared_slope * chain.energies).astype(np.float32)
+        width = self.problem.train.n_entries / self.problem.train.n_rows
+        rate = min(0.8 / max(width, 1), 0.1)
+        return {
+            "counts": chain.counts.astype(np.float32),
+            "weight_sums": sums,
+            "factor_sums": [sums],
+            "bias_sum": 1 + squared_slope * float(chain.weights.sum(dtype=float)),
+            "duals": np.zeros((0, 2), np.float32),
+            "n_steps": self.problem.train.n_rows,
+            "settings": {
+                "solver": "adagrad",
+                "n_factors": rank,
+                "learning_rate": rate,
+                "l2": 0.3,
+                "linear_l2": 3.0,
+                "dropout": 0.0,
+            },
+        }
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"collapse": self.collapse.state(), "means": self._means, "n_sweeps": self._n_sweeps}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.collapse.restore(state["collapse"])
+        self._means, self._n_sweeps = state["means"], state["n_sweeps"]
+
+
+class GibbsSolver(CollapsedGibbsSolver):
+    """A regression also keeps a few draws, evenly spaced over the chain's second half, for intervals."""
+
+    def _floats(self, n_rows: int, n_features: int) -> int:
+        draws = 3 * N_KEPT_DRAWS * (self.settings.n_factors + 1) * n_features
+        return super()._floats(n_rows, n_features) + draws * self.problem.is_regression
+
+    def _prepare(self, examples: Examples) -> None:
+        super()._prepare(examples)
+        self._draws: list[dict[str, Any]] = []
+        last = self.settings.max_epochs
+        self._kept_sweeps = set(np.linspace(last, last // 2 + 1, N_KEPT_DRAWS * self.problem.is_regression, dtype=int))
+
+    def epoch(self, number: int, progress: Progress) -> float:
+        loss, chain = super().epoch(number, progress), self.chain
+        if number in self._kept_sweeps:
+            parameters = chain.parameters(self.settings.random(_STREAM, 2, number))
+            self._draws.append({"bias": chain.bias, "parameters": parameters, "noise": chain.noise_variance})
+        return loss
+
+    def extras(self) -> dict[str, Any]:
+        if not self._draws:
+            return {}
+        biases, parameters, noise = (np.array([draw[name] for draw in self._draws]) for name in self._draws[0])
+        draws, updates = factorization_of(biases, parameters).state(), self.problem.encoder.updates
+        return {"posterior": {"draws": draws, "noise_variance": float(noise.mean()), "updates": updates}}
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"draws": self._draws}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._draws = [{name: draw[name] for name in ("bias", "parameters", "noise")} for draw in state["draws"]]

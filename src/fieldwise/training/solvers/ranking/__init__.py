@@ -1,0 +1,1 @@
+"""Learning to rank items from interactions. docs/recommending.md states the objective."""

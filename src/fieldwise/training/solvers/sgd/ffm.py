@@ -1,0 +1,80 @@
+"""The gradient solver for the FFM."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+
+from fieldwise.kernels import ffm, hashing
+from fieldwise.kernels.memory import aligned_zeros
+from fieldwise.kernels.simd import Lanes
+from fieldwise.kernels.squares import side_of
+from fieldwise.kernels.updates import DECAY, Pass, Step
+from fieldwise.rows import Rows
+from fieldwise.training.solvers.sgd.solver import INITIAL_LENGTH, GradientSolver, cuts_of
+
+_FIELDS_PER_GROUP = 20
+
+
+class FFMSolver(GradientSolver):
+    largest_batch = 8
+
+    @property
+    def n_vectors(self) -> int:  # type: ignore[override]
+        return self.n_fields
+
+    def _allocate(self, counts: np.ndarray) -> None:
+        """Groups are equal runs of fields. Fields that share features stay in one, so that each has one owner."""
+        n_groups = max(round(self.n_fields / _FIELDS_PER_GROUP), 1 + (self.n_fields >= 16))
+        starts = np.append(np.flatnonzero(~self.problem.encoder.tied_fields()), self.n_fields)
+        self.bounds = np.unique(starts[np.searchsorted(starts, np.linspace(0, self.n_fields, n_groups + 1).round())])
+        n_groups, side = len(self.bounds) - 1, side_of(self.k)
+        self.n_slots = -(-int(np.diff(self.bounds).max()) // side) * side
+        shape = n_groups, self.n_features + n_groups * self.n_slots
+        self.table, self.tails = aligned_zeros(*shape, -(-self.n_slots * self.k // 8) * 8), aligned_zeros(*shape, 2)
+        self.tails[:, :, 0] = 1
+
+    def _draw(self, features: np.ndarray) -> None:
+        k = self.settings.n_factors
+        scale = INITIAL_LENGTH / np.sqrt(max(k, 1))
+        for group, (vectors, _) in enumerate(self._vectors()):
+            hashing.draw_factors(features, np.uint64(self.settings.random_state + (group << 32)), scale, k, vectors)
+
+    def _set_decay(self) -> None:
+        self.tails[:, : self.n_features, 1] = self.scalars[:, DECAY]
+
+    def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        own = np.s_[: self.n_features]
+        return [
+            (self.table[group, own, : n * self.k].reshape(self.n_features, n, self.k), self.tails[group, own, 0])
+            for group, n in enumerate(np.diff(self.bounds))
+        ]
+
+    def _tables(self) -> list[np.ndarray]:
+        return [*super()._tables(), self.table, self.tails]
+
+    def _grouped(self, rows: Rows) -> tuple[Rows, np.ndarray]:
+        rows = rows.sorted_by(rows.fields)
+        cuts = cuts_of(rows, rows.fields, self.bounds)
+        assert cuts is not None
+        if len(rows.features) < self.n_fields:  # The kernel looks that far ahead.
+            rows = replace(rows, features=np.pad(rows.features, (0, self.n_fields)))
+        return rows, cuts
+
+    def _team(self, step: Step, most_threads: int) -> tuple[int, Callable[[Pass, np.ndarray, np.ndarray, int], None]]:
+        groups = range(len(self.table))
+        tiles = [*combinations(groups, 2), *zip(groups, groups, strict=True)]
+        shares: list[list[tuple[int, int, int]]] = [[] for _ in range(min(most_threads, len(tiles)))]
+        for number, (a, b) in enumerate(tiles):
+            min(shares, key=lambda share: sum(1 + (a != b) for a, b, _ in share)).append((a, b, number))
+        partials = aligned_zeros(2 * len(tiles), 16)
+        tables = ffm.Tables(self.bounds, self.n_features + self.n_slots * np.array(groups), self.table, self.tails)
+
+        def train(rows: Pass, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
+            own, shape = np.array(shares[thread]), (6, self.n_slots + 8)
+            scratch = np.zeros(shape, np.int64), aligned_zeros(*shape), aligned_zeros(step.batch, len(own))
+            parameters = tables, self.scalars, self.duals, bias
+            ffm.train(rows, *parameters, step, Lanes(self.k), own, partials, *scratch, arrivals, thread)
+
+        return len(shares), train

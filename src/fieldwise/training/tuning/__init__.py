@@ -1,0 +1,1 @@
+"""The choice of whatever the user left open, by short trials on the training rows."""

@@ -1,13 +1,19 @@
 """The decorators every kernel is compiled with."""
 
+import inspect
 import logging
+import re
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
+import xxhash
 from numba.core import event
 
 Compiled = Callable[..., Any]
+_KERNEL_IMPORT = re.compile(r"^from (fieldwise\.kernels[\w.]*) import", re.MULTILINE)
 
 
 class _FirstCompile(event.Listener):
@@ -27,17 +33,24 @@ class _FirstCompile(event.Listener):
 event.register("numba:compile", _FirstCompile())
 
 
-def _cached(function: Compiled, **options: Any) -> Compiled:
-    options |= {"nogil": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # Numba found no writable cache folder: compile once per process.
-        return numba.njit(**options)(function)
+@cache
+def _sources_digest(module: str) -> bytes:
+    """A digest of the module's source, and of every kernel module that it imports from."""
+    source = inspect.getsource(sys.modules[module])
+    imported = b"".join(map(_sources_digest, _KERNEL_IMPORT.findall(source)))
+    return xxhash.xxh3_128_digest(source.encode() + imported)
 
 
 def kernel(function: Compiled) -> Compiled:
-    """A function called from Python. It cannot allocate, and so counts no references."""
-    return _cached(function, _nrt=False)
+    """Compiles a function that is called from Python. It cannot allocate, and so counts no references."""
+    options = {"nogil": True, "error_model": "numpy", "_nrt": False}
+    try:
+        compiled = numba.njit(cache=True, **options)(function)
+        # Numba stamps a cache with the kernel's own file, and so would miss a change in a helper from another.
+        compiled._cache._cache_file._source_stamp = _sources_digest(function.__module__)
+    except (RuntimeError, OSError):  # With no writable cache folder or no source, compile once per process.
+        return numba.njit(**options)(function)
+    return compiled
 
 
 def inline(function: Compiled) -> Compiled:

@@ -12,11 +12,12 @@ CALL = "from fieldwise.kernels.outer import answer; print(answer(), len(answer.s
 def test_a_cached_kernel_is_compiled_again_when_a_helper_in_another_file_changes(tmp_path):
     kernels = tmp_path / "fieldwise" / "kernels"
     kernels.mkdir(parents=True)
-    (kernels.parent / "__init__.py").touch()
+    for package in kernels, kernels.parent:
+        (package / "__init__.py").write_text("# A package.\n")
     shutil.copy(Path(fieldwise.__file__).parent / "kernels" / "jit.py", kernels)
     (kernels / "outer.py").write_text(
-        "from fieldwise.kernels.jit import kernel\nfrom fieldwise.kernels.inner import helper\n"
-        "@kernel\ndef answer():\n    return helper()\n"
+        "from fieldwise.kernels.jit import kernel\nfrom fieldwise.kernels import inner\n"
+        "@kernel\ndef answer():\n    return inner.helper()\n"
     )
 
     def result_and_cache_hits(value):

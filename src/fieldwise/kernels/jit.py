@@ -13,7 +13,7 @@ import xxhash
 from numba.core import event
 
 Compiled = Callable[..., Any]
-_KERNEL_IMPORT = re.compile(r"^from (fieldwise\.kernels[\w.]*) import", re.MULTILINE)
+_KERNEL_IMPORT = re.compile(r"^from (fieldwise\.kernels[\w.]*) import (.*)", re.MULTILINE)
 
 
 class _FirstCompile(event.Listener):
@@ -37,8 +37,12 @@ event.register("numba:compile", _FirstCompile())
 def _sources_digest(module: str) -> bytes:
     """A digest of the module's source, and of every kernel module that it imports from."""
     source = inspect.getsource(sys.modules[module])
-    imported = b"".join(map(_sources_digest, _KERNEL_IMPORT.findall(source)))
-    return xxhash.xxh3_128_digest(source.encode() + imported)
+    digest = xxhash.xxh3_128(source.encode())
+    for origin, names in _KERNEL_IMPORT.findall(source):
+        for imported in (origin, *(f"{origin}.{name}" for name in names.split(", "))):
+            if imported in sys.modules:
+                digest.update(_sources_digest(imported))
+    return digest.digest()
 
 
 def kernel(function: Compiled) -> Compiled:

@@ -7,7 +7,7 @@ from sklearn.model_selection import GridSearchCV
 from support import clicks, task_for
 
 import fieldwise as fw
-from fieldwise.training.tuning import search
+from fieldwise.training.tuning import column_kinds, search
 
 X, Y = task_for(fw.FMClassifier(), 1500)
 NEW_X, NEW_Y = task_for(fw.FMClassifier(), 5000, seed=1)

@@ -11,13 +11,14 @@ from fieldwise.errors import FieldwiseError
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` only if the block succeeds."""
+    """Yield a path to write to, which takes the place of `path` only if the block succeeds."""
     path = Path(path).expanduser()
     if _is_device(path):
         yield path
         return
     check_writable(path)
     path = path.resolve()
+    # The name is cut so that the longer one stays within a file system's 255 bytes.
     unfinished = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
     try:
         unfinished.touch()

@@ -49,7 +49,7 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 2 for a user's mistake, 130 after Ctrl-C."""
+    """Run a command and return its exit status: 2 for a user's mistake, 130 after Ctrl-C."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -43,7 +43,7 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_output(output: Path | None, inputs: Sequence[str | Path]) -> None:
-    """Before any work: the output can be written, and would not replace an input."""
+    """Check, before any work, that the output can be written, and would not replace an input."""
     if output is None:
         return
     check_writable(output)

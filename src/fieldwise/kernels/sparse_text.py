@@ -7,25 +7,27 @@ import numpy as np
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import address
 
-MAX_ID = 2**48 - 1
+MAX_ID = 2**48 - 1  # An id and its field share 64 bits.
 MAX_FIELD = 2**16 - 2
+_MOST_DIGITS = 18  # Any more could overflow int64.
+_LOWER_CASE = 32  # the bit that makes an ASCII letter lower-case
 _LARGEST = float(np.finfo(np.float32).max)
 _NEWLINE, _SPACE, _HASH, _PLUS, _MINUS, _DOT, _ZERO, _COLON, _E, _Q, _I, _D = b"\n #+-.0:eqid"
 
 
 @inline
 def _digits(text: Any, at: int) -> tuple[int, int]:
-    """A whole number, or −1 if there is none or it is too long, and where it ends."""
+    """Read a whole number, or −1 if there is none or it is too long, and say where it ends."""
     start, number = at, 0
     while 0 <= text[at] - _ZERO <= 9:
         number = number * 10 + text[at] - _ZERO
         at += 1
-    return (number if 0 < at - start <= 18 else -1), at
+    return (number if 0 < at - start <= _MOST_DIGITS else -1), at
 
 
 @inline
 def _number(text: Any, at: int) -> tuple[float, int]:
-    """A decimal number, or NaN if there is none, and where it ends."""
+    """Read a decimal number, or NaN if there is none, and say where it ends."""
     sign = -1.0 if text[at] == _MINUS else 1.0
     at += text[at] == _MINUS or text[at] == _PLUS
     number, start, point = 0.0, at, -1
@@ -37,10 +39,11 @@ def _number(text: Any, at: int) -> tuple[float, int]:
         else:
             break
         at += 1
-    if at - start == (point >= 0):
+    n_digits = at - start - (point >= 0)
+    if n_digits == 0:
         return np.nan, at
     exponent = point + 1 - at if point >= 0 else 0
-    if text[at] | 32 == _E:
+    if text[at] | _LOWER_CASE == _E:
         negative = text[at + 1] == _MINUS
         power, at = _digits(text, at + 1 + (negative or text[at + 1] == _PLUS))
         if power < 0:

@@ -27,7 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def run_app(app: FastAPI, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM; requests under way are then finished."""
+    """Serve until SIGINT or SIGTERM; requests under way are then finished."""
     config = uvicorn.Config(app, log_level="warning", access_log=False, proxy_headers=False)
     uvicorn.Server(config).run([listener])
 

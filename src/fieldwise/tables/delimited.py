@@ -17,12 +17,13 @@ from fieldwise.tables.table import Batch, Table, check_names, read_ahead
 from fieldwise.tables.text import count_byte, encoding_error, open_text, read_chunk, read_line
 
 _SEPARATORS = ",\t;|"
+_SAMPLE_ROWS = 2000  # enough to show a decimal mark, and few enough to cost nothing
 _NUMBER_WITH_COMMA = r"^\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*$"
 _THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}[,.]\d{3}\s*$"
 
 
 def _decimal_mark(frame: pl.DataFrame) -> str | None:
-    """The mark that the cells show beyond doubt, if any: 1,234 and 1.234 could be whole numbers."""
+    """Return the decimal mark that the cells show beyond doubt, if any: 1,234 and 1.234 could be whole numbers."""
     for mark in ".,":
         pattern = _NUMBER_WITH_COMMA.replace(",", re.escape(mark))
         for column in frame:
@@ -80,7 +81,7 @@ class DelimitedFile(Table):
 
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         position = {name: i for i, name in enumerate(self._all_names)}
-        wanted = {name: position[own] for name, own in self.match(names).items()}
+        wanted = {name: position[column] for name, column in self.match(names).items()}
         with open_text(self.path, self.encoding) as file:
             for _ in range(self._lines_before_rows):
                 file.readline()
@@ -88,7 +89,8 @@ class DelimitedFile(Table):
             while chunk := read_chunk(file, self.path):
                 frame, lines, n_lines = self._parse_regular(chunk) or self._parse_any(chunk, file, line)
                 if self.decimal is None:
-                    self.decimal = _decimal_mark(frame.head(2000)) or self._default_mark(frame.head(2000), wanted)
+                    sample = frame.head(_SAMPLE_ROWS)
+                    self.decimal = _decimal_mark(sample) or self._default_mark(sample, wanted)
                 if frame.width > 2 and not has_warned and all(frame.null_count().row(0)):
                     has_warned = self._warn_of_empty_rows(frame, line + lines)
                 columns = {name: frame.to_series(i).alias(name) for name, i in wanted.items()}
@@ -97,9 +99,12 @@ class DelimitedFile(Table):
                 line += n_lines
 
     def _default_mark(self, frame: pl.DataFrame, wanted: dict[str, int]) -> str:
-        """A point; but where semicolons separate the cells, points often group thousands."""
-        for name, i in wanted.items() if self.separator == ";" else ():
-            dotted = (column := frame.to_series(i)).filter(column.str.contains(".", literal=True))
+        """Assume a decimal point, but not between semicolons, where points often group thousands."""
+        if self.separator != ";":
+            return "."
+        for name, i in wanted.items():
+            column = frame.to_series(i)
+            dotted = column.filter(column.str.contains(".", literal=True))
             if len(dotted) and dotted.str.contains(_THOUSANDS).all():
                 raise FieldwiseError(
                     f"{self.path}, column {quoted(name)}: the point in {quoted(dotted[0])} may group thousands. If it "
@@ -117,7 +122,7 @@ class DelimitedFile(Table):
         return {str(i): pl.String for i in range(len(self._all_names))}
 
     def _parse_regular(self, chunk: str) -> tuple[pl.DataFrame, np.ndarray, int] | None:
-        """Polars, where every line is one whole row. It pads short rows silently, so separators are counted."""
+        """Parse with Polars if every line is one whole row. It pads short rows silently, so separators are counted."""
         data, width = chunk.encode(), len(self._all_names)
         n_quotes = count_byte(data, '"')
         if width == 1 or self.separator == " " or n_quotes % 2 or (n_quotes and self.separator + ' "' in chunk):
@@ -134,7 +139,7 @@ class DelimitedFile(Table):
         return frame.rechunk(), np.arange(n_lines), n_lines
 
     def _parse_any(self, chunk: str, file: TextIO, first_line: int) -> tuple[pl.DataFrame, np.ndarray, int]:
-        """The csv module, which knows its line, and reads on when the chunk ends inside quotes."""
+        """Parse with the csv module, which knows its line, and reads on when the chunk ends inside quotes."""
         reader = self._reader(chain(io.StringIO(chunk), iter(lambda: read_line(file, self.path), "")))
         rows, lines, width, n_lines = [], [], len(self._all_names), chunk.count("\n")
         while (line := reader.line_num) < n_lines:

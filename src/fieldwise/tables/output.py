@@ -38,7 +38,7 @@ def _write_csv(frames: Iterable[pl.DataFrame], file: IO[bytes] | gzip.GzipFile) 
 
 
 def write_frames(frames: Iterable[pl.DataFrame], path: str | os.PathLike[str] | None) -> None:
-    """To stdout or `path` as CSV, in which text that looks like a formula gets a leading apostrophe.
+    """Write to stdout or `path` as CSV, in which text that looks like a formula gets a leading apostrophe.
 
     A path that ends in .gz is compressed, and one that ends in .parquet holds the values exactly.
     """

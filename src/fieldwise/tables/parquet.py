@@ -28,7 +28,7 @@ class ParquetFile(Table):
         start = 1
         try:
             for frame in scan.collect_batches(chunk_size=max(BATCH_CELLS // max(len(names), 8), 1)):
-                columns = {name: frame[own].alias(name) for name, own in wanted.items()}
+                columns = {name: frame[column].alias(name) for name, column in wanted.items()}
                 yield Batch(columns, np.arange(start, start + len(frame)), f"{self.label}, row")
                 start += len(frame)
         except pl.exceptions.PolarsError as error:

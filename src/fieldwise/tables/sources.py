@@ -27,8 +27,30 @@ _NOT_TEXT = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".feather",
 class Files:
     """Files to read as one table, with the options that a bare path leaves at their defaults.
 
-    `paths` is a path, a glob or a list of them. `separator` and `decimal` are found from each file unless
-    given. Without a `header`, columns are named x0, x1, and so on.
+    Parameters
+    ----------
+    paths : str, path-like or a list of them
+        Paths or globs. The files that a glob matches are read in the order of their names.
+    separator : str, default=None
+        What stands between cells, or "tab". By default it is found from each file's first line.
+    encoding : str, default="utf-8"
+        The encoding of text files.
+    header : bool, default=True
+        Whether the first line names the columns. If not, they are named x0, x1, and so on.
+    decimal : {".", ","}, default=None
+        The decimal mark. By default it is found from each file's numbers.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import fieldwise as fw
+    >>> model = fw.FMRegressor(2, learning_rate=0.1, l2=0.1, max_epochs=1, early_stopping=False)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "ratings.txt")
+    ...     _ = path.write_text("ann tea 4.5\\nbob coffee 2\\n" * 10)
+    ...     model = model.fit(fw.Files(path, separator=" ", header=False), "x2")
+    >>> sorted(model.columns_)
+    ['x0', 'x1']
     """
 
     paths: PathLike | Sequence[PathLike]
@@ -45,7 +67,9 @@ def expand(pattern: PathLike) -> list[Path]:
         raise FieldwiseError(f"{path} is a folder. Name its files, or give a glob such as '{path / '*.csv'}'.")
     if path.exists() and not path.is_file():
         raise FieldwiseError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if path.exists():
+        return [path]
+    paths = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not paths:
         raise FieldwiseError(f"No file matches {path}.")
     return paths
@@ -94,6 +118,8 @@ def open_table(data: Any) -> Table:
 
 
 class View(Table):
+    """A table that reads its rows from another."""
+
     def __init__(self, table: Table) -> None:
         self.table = table
         self.label, self.names, self.is_text = table.label, table.names, table.is_text
@@ -126,12 +152,13 @@ class Renamed(View):
     def __init__(self, table: Table, names: list[str]) -> None:
         super().__init__(table)
         self.names, self.is_named = names, True
-        self._own = dict(zip(names, table.names, strict=True))
+        self._original_names = dict(zip(names, table.names, strict=True))
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        wanted = {name: self._own[found] for name, found in self.match(names).items()}
+        wanted = {name: self._original_names[found] for name, found in self.match(names).items()}
         for batch in self.table.batches(list(wanted.values())):
-            yield replace(batch, columns={name: batch.columns[own].alias(name) for name, own in wanted.items()})
+            columns = {name: batch.columns[original].alias(name) for name, original in wanted.items()}
+            yield replace(batch, columns=columns)
 
 
 class WithValues(View):

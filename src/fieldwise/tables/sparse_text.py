@@ -16,12 +16,14 @@ from fieldwise.tables.text import count_byte, open_text, read_chunk
 
 _FIRST_ENTRY = re.compile(r"^[ \t]*(?:[-+.\deE]+[ \t]+)?(?:qid:\d+[ \t]+)?-?\d+:(-?\d+:)?[-+.\w]*(?:\s|$)")
 _NO_ENTRY = re.compile(r"^[ \t]*([-+.\deE]+[ \t]*)?(qid:\d+[ \t]*)?(#.*)?$")
+_SAMPLE_LENGTH = 2**16  # characters read to tell the format
+_MOST_THREADS = 4  # More would only wait for the one thread that reads and decodes.
 
 
 def open_if_sparse(path: Path, encoding: str) -> "SparseTextFile | None":
-    """The file as libsvm or libffm text, if the first line with more than a label looks like either."""
+    """Open the file as libsvm or libffm text, if the first line with more than a label looks like either."""
     with open_text(path, encoding) as file:
-        lines = file.read(2**16).split("\n")
+        lines = file.read(_SAMPLE_LENGTH).split("\n")
     line = next((line for line in lines if not _NO_ENTRY.match(line)), None)
     if line is None:
         only_labels = any(line.strip() for line in lines) and path.suffix in (".svm", ".libsvm", ".ffm", ".libffm")
@@ -46,7 +48,7 @@ class SparseTextFile(Table):
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         self.match(names)
         parsing: deque[Future[Batch]] = deque()
-        n_threads = min(pl.thread_pool_size(), 4)
+        n_threads = min(pl.thread_pool_size(), _MOST_THREADS)
         with open_text(self.path, self.encoding) as file, ThreadPoolExecutor(n_threads) as pool:
             line = 1
             while (data := read_chunk(file, self.path).encode()) or parsing:
@@ -54,13 +56,15 @@ class SparseTextFile(Table):
                     n_lines = count_byte(data, "\n")
                     parsing.append(pool.submit(self._parse, data, line, n_lines, names))
                     line += n_lines
-                if (not data or len(parsing) > n_threads) and len(batch := parsing.popleft().result()):
-                    yield batch
+                if not data or len(parsing) > n_threads:
+                    batch = parsing.popleft().result()
+                    if len(batch):
+                        yield batch
 
     def _parse(self, data: bytes, first_line: int, n_lines: int, names: Sequence[str]) -> Batch:
-        room = count_byte(data, ":") // (1 + self.with_fields)
+        most_entries = count_byte(data, ":") // (2 if self.with_fields else 1)
         offsets, labels, lines = (np.empty(n_lines + 1, np.int64), np.empty(n_lines), np.empty(n_lines, np.int64))
-        ids, fields, values = np.empty(room, np.int64), np.empty(room, np.uint16), np.empty(room, np.float32)
+        ids, fields, values = (np.empty(most_entries, dtype) for dtype in (np.int64, np.uint16, np.float32))
         n_rows, bad = sparse_text.parse(
             np.frombuffer(data, np.uint8), self.with_fields, offsets, labels, lines, ids, fields, values
         )

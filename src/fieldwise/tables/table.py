@@ -15,13 +15,13 @@ from fieldwise.limits import MAX_COLUMNS
 from fieldwise.rows import offsets_of, ranges
 from fieldwise.tables.cells import Cells
 
-BATCH_CELLS = 2_000_000
+BATCH_CELLS = 2_000_000  # enough to hide the cost of a call to Polars, and only some tens of megabytes
 LABEL = "label"  # the name of the first token of libsvm and libffm text
 
 
 @dataclass(frozen=True)
 class SparseEntries:
-    """Entries with their ids as the user wrote them."""
+    """Sparse rows in CSR form, with their ids as the user wrote them."""
 
     offsets: np.ndarray  # int64
     ids: np.ndarray  # int64
@@ -38,6 +38,8 @@ class SparseEntries:
 
 @dataclass(frozen=True)
 class Batch:
+    """Consecutive rows of a table, which know where they came from."""
+
     columns: dict[str, pl.Series]
     positions: np.ndarray  # each row's line in its file, or its number in its frame
     origin: str = "row"  # what stands before a position in a message
@@ -72,32 +74,32 @@ class Table(ABC):
 
     @abstractmethod
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        """All rows, in order, with the columns that match `names`, under those names."""
+        """Yield all rows, in order, with the columns that match `names`, under those names."""
 
     def find(self, name: str) -> str | None:
-        """The column of that name; failing that, the only one that differs just in case or outer spaces."""
+        """Return the column of that name; failing that, the only one that differs just in case or outer spaces."""
         if name in self.names:
             return name
-        close = [own for own in self.names if own.strip().casefold() == name.strip().casefold()]
+        close = [column for column in self.names if column.strip().casefold() == name.strip().casefold()]
         return close[0] if len(close) == 1 else None
 
     def match(self, names: Sequence[str]) -> dict[str, str]:
-        """The table's own name for each of `names`."""
+        """Map each of `names` to the table's spelling of it."""
         exact = set(self.names)
         found = {name: name if name in exact else self.find(name) for name in names}
-        if absent := [name for name, own in found.items() if own is None]:
+        if absent := [name for name, column in found.items() if column is None]:
             raise FieldwiseError(
                 f"{self.label} has no column {listed(absent)}. Its columns are {listed(self.names)}.{self.hint()}"
             )
         return found  # type: ignore[return-value]
 
     def hint(self) -> str:
-        """A likely cause of a column that is not found."""
+        """Suggest why a column is not found, in a sentence that starts with a space."""
         return ""
 
 
 def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """The same batches, each made on another thread while the one before is in use."""
+    """Yield the same batches, each made on another thread while the one before is in use."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, batches, None)
         while (batch := coming.result()) is not None:

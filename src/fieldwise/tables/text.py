@@ -13,7 +13,7 @@ from fieldwise.errors import FieldwiseError
 from fieldwise.kernels import ragged
 from fieldwise.limits import MAX_LINE_LENGTH
 
-CHUNK_LENGTH = 2**24
+CHUNK_LENGTH = 2**24  # characters: about one batch of cells
 
 
 def encoding_error(path: Path, encoding: str) -> FieldwiseError:
@@ -25,7 +25,7 @@ def encoding_error(path: Path, encoding: str) -> FieldwiseError:
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    """The file without its byte-order mark, and with every line end read as a newline."""
+    """Open the file without its byte-order mark, and with every line end read as a newline."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding) as file:
@@ -46,7 +46,7 @@ def read_line(file: TextIO, path: Path) -> str:
 
 
 def read_chunk(file: TextIO, path: Path) -> str:
-    """The next whole lines, ending in a newline; "" at the end of the file."""
+    """Read the next whole lines, ending in a newline; return "" at the end of the file."""
     chunk = file.read(CHUNK_LENGTH)
     if chunk and not chunk.endswith("\n"):
         chunk += read_line(file, path).removesuffix("\n") + "\n"
@@ -54,5 +54,5 @@ def read_chunk(file: TextIO, path: Path) -> str:
 
 
 def count_byte(data: bytes, character: str) -> int:
-    """Several times faster than `bytes.count`, and other threads run meanwhile."""
+    """Count an ASCII character, several times faster than `bytes.count` and while other threads run."""
     return ragged.count_equal(np.frombuffer(data, np.uint8), np.uint8(ord(character)))

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from support import QUICK, entries
 
 import fieldwise as fw
-from fieldwise.features.vocabulary import Growth, Vocabulary, canonical_keys, keys_of
+from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, canonical_keys, keys_of
 from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical
 
 
@@ -210,11 +210,11 @@ def test_inference():
 
 
 def test_counting_is_bounded_and_keeps_what_is_frequent():
-    vocabulary, growth, largest = Vocabulary(), Growth(budget=1000), 0
+    vocabulary, policy, largest = Vocabulary(), VocabularyPolicy(max_candidates=1000), 0
     for part in range(100):
-        vocabulary.count_keys(np.r_[np.arange(10), 100 + 500 * part + np.arange(500)].astype(np.uint64), growth)
+        vocabulary.count_keys(np.r_[np.arange(10), 100 + 500 * part + np.arange(500)].astype(np.uint64), policy)
         largest = max(largest, vocabulary.index.size)
-    vocabulary.settle(growth)
+    vocabulary.end_pass(policy)
     assert largest < 1600 and sorted(vocabulary.index.keys) == list(range(10))
 
 

@@ -1,17 +1,13 @@
-"""The encoder: every column's coder, and the numbering of features and fields across them."""
+"""The encoder: the coders for a table's columns, planned from the table or restored from a model file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import combinations
-from operator import methodcaller
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError, listed, quoted
+from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features import kinds
 from fieldwise.features.coders import categories, numbers
 from fieldwise.features.coders.base import Coder
@@ -21,12 +17,10 @@ from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.coders.sparse import SparseCoder
 from fieldwise.features.coders.timestamps import TimestampCoder
+from fieldwise.features.feature_space import FeatureSpace
 from fieldwise.features.planning import Fields, plan_kinds, sparse_coder
-from fieldwise.features.vocabulary import Growth
-from fieldwise.kernels.team import run_each
-from fieldwise.limits import MAX_FEATURES, MAX_FIELDS
-from fieldwise.rows import Rows, side_by_side
-from fieldwise.tables.table import Batch, Table
+from fieldwise.features.vocabulary import VocabularyPolicy
+from fieldwise.tables.table import Table
 
 _CODERS: dict[type[kinds.Kind], Any] = {
     kinds.Categorical: categories.CategoricalCoder,
@@ -38,54 +32,31 @@ _CODERS: dict[type[kinds.Kind], Any] = {
     kinds.Vector: numbers.VectorCoder,
     kinds.Timestamp: TimestampCoder,
     kinds.History: HistoryCoder,
+    kinds.SideTable: SideTableCoder,
 }
 _SPARSE_CODERS: dict[str, Any] = {"sparse": SparseCoder, "foreign": ForeignCoder}
-_VALUES_ON_TRIAL = 2**22  # over all vocabularies; each takes about 60 bytes
-_ROWS_TO_SHOW_AN_ID = 20
 
-Reader = Callable[[list[str]], Iterator[Batch]]
 CrossChoice = Callable[["Encoder"], dict[str, kinds.Cross]]
 
 
 def _coder(name: str, kind: kinds.Kind) -> Coder:
-    if isinstance(kind, kinds.SideTable):
-        return SideTableCoder(name, kind, Encoder)
     if isinstance(kind, kinds.Categorical) and kind.hash_size:
         return categories.HashedCoder(name, kind)
     return _CODERS[type(kind)](name, kind)
 
 
-def _linked(coders: list[Coder]) -> list[Coder]:
-    """The coders, with each sequence that shares a vocabulary right after its owner: one thread takes both."""
-    by_name = {coder.name: coder for coder in coders}
-    for coder in coders:
-        if isinstance(coder, categories.SequenceCoder) and coder.kind.vocabulary:
-            owner = by_name.get(coder.kind.vocabulary)
-            if not isinstance(owner, categories.CategoricalCoder | categories.HashedCoder):
-                raise FieldwiseError(
-                    f"{quoted(coder.name)} cannot share the vocabulary of {quoted(coder.kind.vocabulary)}. "
-                    "Declare that field Categorical."
-                )
-            coder.shared = owner
-    position = {coder.name: i for i, coder in enumerate(coders)}
-    return sorted(coders, key=lambda coder: (position[coder.owner.name], coder.owner is not coder))
+def _blank_coder(saved: dict[str, Any]) -> Coder:
+    """A coder of the saved kind, which has yet to restore what it learnt."""
+    if (tag := saved["kind"]["kind"]) in _SPARSE_CODERS:
+        return _SPARSE_CODERS[tag]()
+    coder = _coder(saved["name"], kinds.kind_from(saved["kind"]))
+    if isinstance(coder, SideTableCoder):
+        coder.encoder = Encoder.from_state(saved["state"]["encoder"])
+    return coder
 
 
-def _observe(batch: Batch, growth: Growth, family: list[Coder]) -> None:
-    for coder in family:
-        coder.observe(batch, growth)
-
-
-class Encoder:
-    """Features and fields are numbered coder by coder; those of crosses come last."""
-
-    def __init__(self, coders: list[Coder], crosses: dict[str, kinds.Cross], left_out: dict[str, str]) -> None:
-        self.coders = _linked(coders)
-        self.crosses = crosses  # as declared
-        self.pairs: list[FieldPair] = []  # one for each pair of fields that they cross
-        self.left_out = left_out  # the reason for each column that is not used
-        self.inferred: set[str] = set()
-        self.updates = -1
+class Encoder(FeatureSpace):
+    """A feature space that chooses its coders by the kinds of a table's columns."""
 
     @classmethod
     def plan(
@@ -116,195 +87,21 @@ class Encoder:
         """Give columns other kinds, before it learns."""
         self.coders = [_coder(c.name, changed[c.name]) if c.name in changed else c for c in self.coders]
 
-    @property
-    def sparse(self) -> SparseCoder | None:
-        return self.coders[0] if isinstance(self.coders[0], SparseCoder) else None
-
-    @property
-    def sources(self) -> list[str]:
-        """The columns that `encode` reads."""
-        return list(dict.fromkeys(source for coder in self.coders for source in coder.sources))
-
-    @property
-    def field_names(self) -> list[str]:
-        return [name for coder in self.coders for name in coder.field_names] + [pair.name for pair in self.pairs]
-
-    @property
-    def n_features(self) -> int:
-        return sum(coder.size for coder in self.coders) + sum(pair.size for pair in self.pairs)
-
-    def starts(self) -> dict[str, tuple[int, int]]:
-        """The first feature and the first field of each coder, and then of each pair."""
-        starts, feature, field = {}, 0, 0
+    def _end_pass(self, policy: VocabularyPolicy, n_threads: int) -> dict[Coder, np.ndarray]:
+        """Side tables are read after the first pass, so that workers need neither their files nor their rows."""
         for coder in self.coders:
-            starts[coder.name] = (feature, field)
-            feature, field = feature + coder.size, field + len(coder.field_names)
-        for pair in self.pairs:
-            starts[pair.name] = (feature, field)
-            feature, field = feature + pair.size, field + 1
-        return starts
-
-    def tied_fields(self) -> np.ndarray:
-        """Whether each field has the features of the field before it."""
-        tied = [coder.owner is not coder for coder in self.coders for _ in coder.field_names]
-        return np.array(tied + [False] * len(self.pairs))
-
-    def learn(
-        self,
-        read: Reader,
-        forget_after: int | None = None,
-        n_threads: int = 1,
-        default_crosses: CrossChoice | None = None,
-    ) -> np.ndarray:
-        """Learn from all rows, which `read` yields given column names. Vocabularies grow with each call.
-
-        Returns the new number of each feature that there was before, or −1. Where no cross was declared,
-        `default_crosses` is asked for some once the other columns are known.
-        """
-        return self.learn_by(partial(self.observe, read, n_threads), forget_after, n_threads, default_crosses)
-
-    def observe(self, read: Reader, n_threads: int, growth: Growth, of_pairs: bool) -> None:
-        """One pass over the rows: for the coders, or once those have settled, for the pairs."""
-        if of_pairs:
-            for batch in read(self.sources):
-                fields = self._crossed_fields(self._encode_columns(batch, n_threads))
-                run_each(methodcaller("observe", fields, growth), self.pairs, n_threads)
-            return
-        families: dict[str, list[Coder]] = {}
-        for coder in self.coders:
-            families.setdefault(coder.owner.name, []).append(coder)
-        for batch in read(list(dict.fromkeys(name for coder in self.coders for name in coder.observed))):
-            run_each(partial(_observe, batch, growth), families.values(), n_threads)
-
-    def learn_by(
-        self,
-        observe: Callable[[Growth, bool], None],
-        forget_after: int | None,
-        n_threads: int,
-        default_crosses: CrossChoice | None,
-    ) -> np.ndarray:
-        """As `learn`, with something else in the place of `self.observe`, such as a merge of workers' passes."""
-        self.updates += 1
-        growth = Growth(self.updates, forget_after, _VALUES_ON_TRIAL // len(self.coders))
-        observe(growth, False)
-        moves = dict(
-            zip(self.coders, run_each(lambda coder: coder.settle(growth), self.coders, n_threads), strict=True)
-        )
-        if not self.updates:
-            self._leave_out_row_ids()
-            if default_crosses and not self.crosses and not self.sparse:
-                self.crosses = default_crosses(self)
-            self._pair_fields()
-        self._check_size()
-        moved = self._renumbered({coder.name: moves[coder] for coder in self.coders})
-        if not self.pairs:
-            return moved
-        growth = replace(growth, budget=_VALUES_ON_TRIAL * 4 // len(self.pairs))
-        followed = [pair.follow(moved) for pair in self.pairs]
-        observe(growth, True)
-        pair_moves = {
-            pair.name: np.append(pair.vocabulary.settle(growth), -1)[first]
-            for pair, first in zip(self.pairs, followed, strict=True)
-        }
-        self._check_size()
-        return np.concatenate([moved, self._renumbered(pair_moves)])
-
-    def _renumbered(self, moves: dict[str, np.ndarray]) -> np.ndarray:
-        starts = self.starts()
-        return np.concatenate([np.where(move < 0, -1, move + starts[name][0]) for name, move in moves.items()])
-
-    def _leave_out_row_ids(self) -> None:
-        needed = {coder.owner.name for coder in self.coders if coder.owner is not coder}
-        needed |= {name for cross in self.crosses.values() for name in cross.fields}
-        for coder in list(self.coders):
-            if isinstance(coder, categories.CategoricalCoder) and coder.name in self.inferred - needed:
-                is_unique = coder.vocabulary.size == 0 and coder.vocabulary.n_counted >= _ROWS_TO_SHOW_AN_ID
-                if is_unique and len(self.coders) > 1:
-                    self.coders.remove(coder)
-                    self.left_out[coder.name] = "unique to each row"
-
-    def _pair_fields(self) -> None:
-        plain = self.field_names
-        for name, cross in self.crosses.items():
-            if absent := [field for field in cross.fields if field not in plain]:
-                raise FieldwiseError(f"{quoted(name)} crosses {listed(absent)}, but the fields are {listed(plain)}.")
-            for pair in combinations(cross.fields or plain, 2):
-                pair_name = name if len(cross.fields) == 2 else f"{name}.{pair[0]}×{pair[1]}"
-                self.pairs.append(FieldPair(pair_name, kinds.Cross(*pair, min_count=cross.min_count)))
-                if len(self.pairs) > MAX_FIELDS:
-                    self._check_size()
-
-    def _check_size(self) -> None:
-        for count, limit, what in (
-            (len(self.field_names), MAX_FIELDS, "fields"),
-            (self.n_features, MAX_FEATURES, "features"),
-        ):
-            if count > limit:
-                raise FieldwiseError(f"The columns make more than the limit of {limit:,} {what}. Use fewer.")
-
-    def _encode_columns(self, batch: Batch, n_threads: int) -> list[tuple[Coder, Rows]]:
-        return list(zip(self.coders, run_each(lambda coder: coder.encode(batch), self.coders, n_threads), strict=True))
-
-    def _crossed_fields(self, parts: list[tuple[Coder, Rows]]) -> dict[str, Rows]:
-        """The entries of each field that is crossed, under their final feature numbers."""
-        crossed, starts = {name for pair in self.pairs for name in pair.kind.fields}, self.starts()
-        fields: dict[str, Rows] = {}
-        for coder, part in parts:
-            if crossed.intersection(coder.field_names):
-                rows = side_by_side([(part, starts[coder.owner.name][0], 0)]).flat()
-                fields |= {name: rows.where(rows.fields == i) for i, name in enumerate(coder.field_names)}
-        return fields
-
-    def encode(self, batch: Batch, n_threads: int = 1) -> Rows:
-        parts, starts = self._encode_columns(batch, n_threads), self.starts()
-        placed = [(part, starts[coder.owner.name][0], starts[coder.name][1]) for coder, part in parts]
-        if self.pairs:
-            fields = self._crossed_fields(parts)
-            crossed = run_each(lambda pair: pair.encode(fields), self.pairs, n_threads)
-            placed += [(part, *starts[pair.name]) for pair, part in zip(self.pairs, crossed, strict=True)]
-        return side_by_side(placed)
-
-    def feature_names(self) -> list[str]:
-        plain = [name for coder in self.coders for name in coder.feature_names()]
-        return plain + [name for pair in self.pairs for name in pair.feature_names(plain)]
-
-    def kinds(self) -> dict[str, kinds.Kind]:
-        """Declarations that would give these decisions without inference."""
-        used = {coder.name: coder.kind for coder in self.coders if coder is not self.sparse}
-        return used | self.crosses | dict.fromkeys(self.left_out, kinds.Ignore())
-
-    def describe(self) -> list[tuple[str, str, int, str]]:
-        """For each column: its name, its kind, its number of features, and what was decided."""
-        lines = [(coder.name, coder.kind.tag, coder.size, coder.describe()) for coder in self.coders]
-        for name, cross in self.crosses.items():
-            pairs = [pair for pair in self.pairs if pair.name == name or pair.name.startswith(f"{name}.")]
-            what = " × ".join(cross.fields) if len(pairs) == 1 else f"{len(pairs):,} pairs of fields"
-            lines.append((name, cross.tag, sum(pair.size for pair in pairs), what))
-        return lines + [(name, "ignore", 0, f"left out: {why}") for name, why in self.left_out.items()]
-
-    def state(self) -> dict[str, Any]:
-        def saved(part: Coder | FieldPair) -> dict[str, Any]:
-            return {"name": part.name, "kind": kinds.kind_as_dict(part.kind), "state": part.state()}
-
-        return {
-            "coders": [saved(coder) for coder in self.coders],
-            "pairs": [saved(pair) for pair in self.pairs],
-            "crosses": {name: kinds.kind_as_dict(cross) for name, cross in self.crosses.items()},
-            "left_out": self.left_out,
-            "updates": self.updates,
-        }
+            if isinstance(coder, SideTableCoder) and not policy.update:
+                table, key = coder.open_table()
+                coder.read_table(table, key, Encoder.plan(table, coder.kind.columns, exclude=[key]))
+        return super()._end_pass(policy, n_threads)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Encoder:
-        coders = [
-            _SPARSE_CODERS[saved["kind"]["kind"]]()
-            if saved["kind"]["kind"] in _SPARSE_CODERS
-            else _coder(saved["name"], kinds.kind_from(saved["kind"]))
-            for saved in state["coders"]
-        ]
+        coders = [_blank_coder(saved) for saved in state["coders"]]
         encoder = cls(coders, kinds.kinds_from(state["crosses"]), dict(state["left_out"]))  # type: ignore[arg-type]
         encoder.pairs = [FieldPair(saved["name"], kinds.kind_from(saved["kind"])) for saved in state["pairs"]]  # type: ignore[arg-type]
-        for part, saved in zip([*coders, *encoder.pairs], [*state["coders"], *state["pairs"]], strict=True):
+        parts: list[Coder | FieldPair] = [*coders, *encoder.pairs]
+        for part, saved in zip(parts, [*state["coders"], *state["pairs"]], strict=True):
             part.restore(saved["state"])
         encoder.updates = state["updates"]
         return encoder

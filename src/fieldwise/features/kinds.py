@@ -15,10 +15,20 @@ from fieldwise.limits import MAX_FEATURES, MAX_LIST_LENGTH
 
 TIME_PARTS = ("hour", "weekday", "month", "elapsed", "month_number", "day_number")
 Normalization = Literal["mean", "sqrt", "none"]
+# The largest value of each whole-number option. Those for bins and n-grams are far past any use, and catch mistakes.
+_LARGEST = {
+    "min_count": MAX_FEATURES,
+    "hash_size": MAX_FEATURES,
+    "n_bins": 10_000,
+    "char_ngrams": 8,
+    "max_length": MAX_LIST_LENGTH,
+}
 
 
 @dataclass(frozen=True)
 class Kind:
+    """The base of the column kinds, which checks the options that several of them have."""
+
     tag: ClassVar[str]  # its name in configuration and model files
 
     def _need(self, condition: object, option: str, expected: str) -> None:
@@ -33,23 +43,38 @@ class Kind:
 
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self).items() if value is not None}
-        most = {"min_count": MAX_FEATURES, "hash_size": MAX_FEATURES, "n_bins": 10_000, "char_ngrams": 8}
-        for name, limit in (most | {"max_length": MAX_LIST_LENGTH}).items():
+        for name, limit in _LARGEST.items():
             value = options.get(name, 1)
-            self._need(
-                isinstance(value, Integral) and 1 <= int(value) <= limit, name, f"a whole number from 1 to {limit:,}"
-            )
+            is_in_range = isinstance(value, Integral) and 1 <= int(value) <= limit
+            self._need(is_in_range, name, f"a whole number from 1 to {limit:,}")
         for name in ("separator", "weights", "vocabulary", "format", "user", "item", "time", "where", "key"):
-            self._need(isinstance(value := options.get(name, "."), str) and value, name, "text")
+            if name in options:
+                self._need(isinstance(options[name], str) and options[name], name, "text")
         self._need(options.get("normalize", "mean") in ("mean", "sqrt", "none"), "normalize", "mean, sqrt or none")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Categorical(Kind):
-    """One feature for each value.
+    """One feature for each value: one-hot encoding.
 
-    Values seen fewer than `min_count` times share one feature with those never seen. With `hash_size`,
-    values are hashed into that many features and no vocabulary is kept.
+    Parameters
+    ----------
+    source : str, optional
+        The column to read. By default, the one named like the field.
+    min_count : int, optional
+        Values seen fewer times share one feature with those never seen. By default 2, or 1 where fewer than 20
+        values were seen just once.
+    hash_size : int, optional
+        Hash the values into this many features, and keep no vocabulary. Not with `min_count`.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"shop": [7, 12]}
+    >>> columns = {"shop": fw.Categorical()}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows)["feature"].to_list()
+    ['shop=7', 'shop=12']
     """
 
     tag = "categorical"
@@ -64,9 +89,25 @@ class Categorical(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class Numeric(Kind):
-    """One feature whose value is the number: centred, scaled and with its tails tamed, unless `scale` is off.
+    """One feature whose value is the number, and one that marks a missing number.
 
-    With `log`, the number is first replaced by sign(x) · log(1 + |x|), which suits counts.
+    Parameters
+    ----------
+    source : str, optional
+        The column to read. By default, the one named like the field.
+    log : bool, default=False
+        First replace x by sign(x) · log(1 + |x|), which suits counts.
+    scale : bool, default=True
+        Subtract the median, divide by the interquartile range / 1.349, and grow logarithmically beyond ±3.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"price": [2.5, None]}
+    >>> columns = {"price": fw.Numeric(scale=False)}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows).select("feature", "value").rows()
+    [('price', 2.5), ('price=<missing>', 1.0)]
     """
 
     tag = "numeric"
@@ -77,7 +118,26 @@ class Numeric(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class Binned(Kind):
-    """One feature for each range of a number: between `edges`, or `n_bins` quantiles. An edge starts its bin."""
+    """One feature for each range of a number.
+
+    Parameters
+    ----------
+    source : str, optional
+        The column to read. By default, the one named like the field.
+    edges : sequence of float, optional
+        Rising numbers, each of which starts a bin. By default, quantiles.
+    n_bins : int, optional
+        The number of quantile bins. By default the cube root of the number of rows, and at most 64.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"age": [18, 70]}
+    >>> columns = {"age": fw.Binned(edges=[18, 65])}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows)["feature"].to_list()
+    ['age=[18, 65)', 'age=[65, inf)']
+    """
 
     tag = "binned"
     source: str | None = None
@@ -95,10 +155,30 @@ class Binned(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class MultiValued(Kind):
-    """A set of ids: a list column, or text split at `separator`.
+    """A set of ids: a list column, or text split at a separator.
 
-    Each item has the value 1, or its entry in the list column `weights`. `normalize` divides the values by
-    the number of items ("mean"), by its square root ("sqrt"), or by nothing ("none").
+    Parameters
+    ----------
+    source : str, optional
+        The column to read. By default, the one named like the field.
+    separator : str, default="|"
+        What stands between the items of a text. " " is any run of white space.
+    weights : str, optional
+        A second list column, with the value of each item. By default every item has the value 1.
+    normalize : {"mean", "sqrt", "none"}, default="mean"
+        Divide the values by the row's number of items, by its square root, or by nothing.
+    min_count : int, optional
+        Items seen fewer times share one feature with those never seen. By default 2, or 1 where fewer than 20
+        items were seen just once.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"tags": ["wool|red", "wool"]}
+    >>> columns = {"tags": fw.MultiValued()}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows).select("feature", "value").rows()
+    [('tags=wool', 0.5), ('tags=red', 0.5), ('tags=wool', 1.0)]
     """
 
     tag = "multivalued"
@@ -111,7 +191,29 @@ class MultiValued(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class Text(Kind):
-    """A bag of lower-case words, or of character n-grams from 1 up to `char_ngrams` long."""
+    """A bag of lower-case words, or of character n-grams.
+
+    Parameters
+    ----------
+    source : str, optional
+        The column to read. By default, the one named like the field.
+    char_ngrams : int, optional
+        In place of words, take every run of 1 up to this many characters within a word. At most 8.
+    normalize : {"mean", "sqrt", "none"}, default="sqrt"
+        Divide the values by the row's number of terms, by its square root, or by nothing.
+    min_count : int, optional
+        Terms seen fewer times share one feature with those never seen. By default 2, or 1 where fewer than 20
+        terms were seen just once.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"title": ["Red hat!", "HAT"]}
+    >>> columns = {"title": fw.Text()}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows)["feature"].to_list()
+    ['title=hat', 'title=red', 'title=hat']
+    """
 
     tag = "text"
     source: str | None = None
@@ -122,9 +224,30 @@ class Text(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class Sequence(Kind):
-    """Ids in order, oldest first, of which the last `max_length` count.
+    """Ids in order, oldest first. Networks attend over them; other models take their mean.
 
-    `vocabulary` names a Categorical field whose features, and so whose vectors, the sequence shares.
+    Parameters
+    ----------
+    source : str, optional
+        The column to read. By default, the one named like the field.
+    separator : str, default="|"
+        What stands between the items of a text. " " is any run of white space.
+    max_length : int, default=50
+        How many of the last items count.
+    vocabulary : str, optional
+        A `Categorical` field whose features, and so whose vectors, the sequence shares.
+    min_count : int, optional
+        Items seen fewer times share one feature with those never seen. By default 2, or 1 where fewer than 20
+        items were seen just once.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"viewed": ["hat|boots|scarf", "hat"]}
+    >>> columns = {"viewed": fw.Sequence(max_length=2)}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows)["feature"].to_list()
+    ['viewed=boots', 'viewed=scarf', 'viewed=hat']
     """
 
     tag = "sequence"
@@ -137,10 +260,28 @@ class Sequence(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class Timestamp(Kind):
-    """A date or time, as one field for each of `parts`.
+    """A date or time, as one field for each of its parts.
 
-    "elapsed" is the time since the first record, in quantile bins; "month_number" and "day_number" count the
-    first record's month or day as 1. `format` is a strftime pattern, and `day_first` settles 01/02/2024.
+    Parameters
+    ----------
+    source : str, optional
+        The column to read. By default, the one named like the field.
+    parts : sequence of str, default=("hour", "weekday", "month", "elapsed")
+        "elapsed" is the time since the first record, in quantile bins. There are also "month_number" and
+        "day_number", which count the first record's month or day as 1.
+    format : str, optional
+        A strftime pattern. By default the common spellings are recognised.
+    day_first : bool, optional
+        Whether 01/02/2024 is in February. By default, what the other dates of the column show.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"at": ["2024-03-15 09:30", "2024-03-16 21:00"]}
+    >>> columns = {"at": fw.Timestamp(parts=["hour", "weekday"])}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows)["feature"].to_list()
+    ['at.hour=9', 'at.weekday=Fri', 'at.hour=21', 'at.weekday=Sat']
     """
 
     tag = "timestamp"
@@ -157,7 +298,24 @@ class Timestamp(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class Vector(Kind):
-    """Numbers that belong together, used as they are: a column of equally long lists, or several columns."""
+    """Numbers that belong together, such as an embedding, used as they are in one field.
+
+    Parameters
+    ----------
+    source : str or sequence of str, optional
+        A column of equally long lists, or one column for each component. By default, the one named like the field.
+    separator : str, default="|"
+        What stands between the items of a text. " " is any run of white space.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"taste": [[0.5, 0.0], [1.0, -2.0]]}
+    >>> columns = {"taste": fw.Vector()}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows).select("feature", "value").rows()
+    [('taste[0]', 0.5), ('taste[0]', 1.0), ('taste[1]', -2.0)]
+    """
 
     tag = "vector"
     source: str | abc.Sequence[str] | None = None
@@ -171,7 +329,24 @@ class Vector(Kind):
 
 @dataclass(frozen=True, init=False)
 class Cross(Kind):
-    """One feature for each combination of two fields' features. More fields give all their pairs; none, all pairs."""
+    """One feature for each combination of two fields' features.
+
+    Parameters
+    ----------
+    *fields : str
+        The fields to cross. More than two give each pair of them, and none gives all pairs of all fields.
+    min_count : int, optional
+        Pairs seen fewer times make no entry. By default 2, or 1 where fewer than 20 pairs were seen just once.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"city": ["Oslo", "Lima"], "item": ["hat", "hat"]}
+    >>> columns = {"both": fw.Cross("city", "item")}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows).filter(field="both")["feature"].to_list()
+    ['city=Oslo × item=hat', 'city=Lima × item=hat']
+    """
 
     tag = "cross"
     fields: tuple[str, ...]
@@ -187,11 +362,34 @@ class Cross(Kind):
 
 @dataclass(frozen=True)
 class History(Kind):
-    """The set of a user's items and, given a `time` column, the item just before.
+    """The set of a user's items and, given a time, the item just before. The model keeps the training events.
 
-    In "earlier" mode a row sees only rows with a strictly earlier time, and of those the last `max_length`
-    distinct items. In "all" mode, meant for ratings, it sees all of the user's training items. With `where`,
-    only rows in which that column is above zero enter a history.
+    Parameters
+    ----------
+    user : str
+        The column of users.
+    item : str
+        The column of items.
+    time : str, optional
+        The column of dates or numbers that orders the rows. Needed unless `mode` is "all".
+    mode : {"earlier", "all"}, default="earlier"
+        Whether a row sees only rows with a strictly earlier time, or, as suits ratings, all of its user's
+        training items.
+    where : str, optional
+        Only rows in which this column is above zero enter a history.
+    max_length : int, default=50
+        How many of the last distinct items count, in "earlier" mode.
+    normalize : {"mean", "sqrt", "none"}, default="mean"
+        Divide the values by the row's number of items, by its square root, or by nothing.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"user": ["A", "A"], "item": ["hat", "boots"], "day": [1, 2]}
+    >>> columns = {"past": fw.History("user", "item", "day")}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows).filter(field="past").select("row", "feature").rows()
+    [(1, 'past=hat')]
     """
 
     tag = "history"
@@ -212,9 +410,28 @@ class History(Kind):
 
 @dataclass(frozen=True)
 class SideTable(Kind):
-    """A table of users or items, with one row for each `key`, joined to the column `source` (by default `key`).
+    """A table of users or items, joined by key. Its other columns become fields, and the model keeps them.
 
-    Its other columns become fields, inferred or as given in `columns`. The model keeps the encoded table.
+    Parameters
+    ----------
+    data : frame, dict of columns or path
+        The table, with one row for each key.
+    key : str
+        Its column of keys.
+    source : str, optional
+        The column of the main table that holds the keys. By default `key`.
+    columns : dict of str to kind, optional
+        The kinds of its columns. Those not given are inferred.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> items = {"item": ["boots", "hat"], "brand": ["South", "North"]}
+    >>> rows = {"item": ["hat", "boots"]}
+    >>> columns = {"about": fw.SideTable(items, key="item")}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.encode(rows).filter(field="about.brand")["feature"].to_list()
+    ['about.brand=North', 'about.brand=South']
     """
 
     tag = "sidetable"
@@ -227,7 +444,17 @@ class SideTable(Kind):
 
 @dataclass(frozen=True)
 class Ignore(Kind):
-    """Leave the column out."""
+    """Leave the column out.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"city": ["Oslo", "Lima"], "note": ["", "check"]}
+    >>> columns = {"note": fw.Ignore()}
+    >>> model = fw.FMRegressor(columns=columns).fit(rows, [1.0, 2.0])
+    >>> model.field_names_
+    ['city']
+    """
 
     tag = "ignore"
 

@@ -71,7 +71,7 @@ def _infer(table: Table, names: list[str], n_threads: int) -> dict[str, kinds.Ki
 
 
 def _alphabetical(name: str) -> tuple[str, str]:
-    """C2 comes before C10."""
+    """Sort names so that C2 comes before C10, by padding their numbers to the 20 digits of any 64-bit integer."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
 
 
@@ -87,8 +87,8 @@ def plan_kinds(
     for name, members in _groups(fields, available).items() if fields is not None else ():
         declared[name] = kinds.Vector(source=[m if isinstance(m, str) else available[m] for m in members])
     taken = {table.find(column) for name, kind in declared.items() for column in _columns_taken(name, kind)}
-    own_names = [table.find(name) for name in declared]
-    if clash := [name for name in own_names if name in available and name not in taken]:
+    declared_columns = [table.find(name) for name in declared]
+    if clash := [name for name in declared_columns if name in available and name not in taken]:
         raise FieldwiseError(f"{listed(clash)} already names a column. Give the derived field another name.")
     table.match([name for name, kind in declared.items() if isinstance(kind, kinds.Ignore)])
     inferred = _infer(table, [name for name in available if name not in taken], n_threads)

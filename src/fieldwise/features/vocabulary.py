@@ -14,20 +14,31 @@ from fieldwise.kernels import hashing
 from fieldwise.rows import offsets_of
 from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical
 
-# With fewer one-off values than this, a shared feature for them would learn too little to be worth their own.
-_ENOUGH_SINGLES = 20
+MAX_CANDIDATES = 2**22  # values below their minimum count that a pass holds; each takes about 60 bytes
+# A feature shared by fewer singletons (values seen once) than this would learn too little, so each keeps its feature.
+_ENOUGH_SINGLETONS = 20
+_VIEW_BYTES = 16  # the size of one of Arrow's string views
+# For each byte, whether a missing marker or a boolean can start with it.
 _STARTS_A_WORD = np.array(
     [any(word[:1] == chr(byte).lower() for word in MISSING_MARKERS + BOOLEANS) for byte in range(256)]
 )
 
 
 @dataclass(frozen=True)
-class Growth:
+class VocabularyPolicy:
     """How vocabularies may change in one pass over the data."""
 
     update: int = 0  # 0 for the first fit, then 1, 2, … for each partial_fit
     forget_after: int | None = None  # drop values unseen in this many updates
-    budget: int = 2**22  # values that each vocabulary may hold on trial, below their minimum count
+    max_candidates: int = MAX_CANDIDATES  # values that each vocabulary may hold below their minimum count
+
+
+Growth = VocabularyPolicy
+
+
+def copied(texts: pl.Series) -> pl.Series:
+    """The texts in new memory, so that the batch into which they point can be freed."""
+    return texts + ""
 
 
 def texts_state(texts: pl.Series) -> dict[str, np.ndarray]:
@@ -42,12 +53,15 @@ def texts_from(state: dict[str, Any]) -> pl.Series:
 
 def _hashed(texts: pl.Series) -> tuple[np.ndarray, np.ndarray]:
     """Each text's key, and whether `canonical` might change it. The kernel reads Polars' own memory."""
-    keys, is_doubtful, done = np.empty(len(texts), np.uint64), np.empty(len(texts), bool), 0
+    keys, is_doubtful = np.empty(len(texts), np.uint64), np.empty(len(texts), bool)
+    done = 0
     for chunk in filter(len, nanoarrow.c_array_stream(texts)):
         if chunk.schema.format != "vu" or chunk.null_count:
             raise TypeError("keys need string views without nulls")
-        views = np.frombuffer(chunk.view().buffer(1), np.uint8)[16 * chunk.offset :]
-        buffers, part = np.array(chunk.buffers[2:-1], np.int64) - views.ctypes.data, np.s_[done : done + len(chunk)]
+        views = np.frombuffer(chunk.view().buffer(1), np.uint8)[_VIEW_BYTES * chunk.offset :]
+        # Arrow's buffers are the validity mask, the views, those that hold long texts, and their sizes.
+        buffers = np.array(chunk.buffers[2:-1], np.int64) - views.ctypes.data
+        part = np.s_[done : done + len(chunk)]
         hashing.hash_views(views, buffers, _STARTS_A_WORD, keys[part], is_doubtful[part])
         done += len(chunk)
     return keys, is_doubtful
@@ -104,15 +118,16 @@ class KeyIndex:
     def add(self, keys: np.ndarray) -> np.ndarray:
         if self.size + len(keys) > len(self._known):
             held, room = self.keys, 1 << (self.size + len(keys)).bit_length()
-            self.size, self._known, self._slots = (0, np.empty(room, np.uint64), np.full(2 * room, -1, np.int32))
+            self.size, self._known = 0, np.empty(room, np.uint64)
+            self._slots = np.full(2 * room, -1, np.int32)  # At most half full, so that probes stay short.
             self._look_up(held, add=True)
         return self._look_up(keys, add=True)
 
 
 class Vocabulary:
-    """Counts keys, or texts by their keys, over a pass; `settle` then numbers those that stay.
+    """Counts keys, or texts by their keys, over a pass; `end_pass` then numbers those that stay.
 
-    Between the first count and `settle`, the index also holds values that are only on trial.
+    Between the first count and `end_pass`, the index also holds candidates: new values that may prove too rare to keep.
     """
 
     def __init__(self, min_count: int | None = None) -> None:
@@ -128,7 +143,7 @@ class Vocabulary:
         """Each text's number, or −1."""
         return self.index.find(canonical_keys(texts, self.index)[0])
 
-    def count_texts(self, texts: pl.Series, growth: Growth) -> None:
+    def count_texts(self, texts: pl.Series, policy: VocabularyPolicy) -> None:
         keys, respelled = canonical_keys(texts, self.index)
         found = self.index.find(keys)
         if len(missed := np.flatnonzero(found < 0)):
@@ -137,14 +152,14 @@ class Vocabulary:
             rows = np.empty(self.index.size - before, np.int64)
             rows[found[missed] - before] = missed
             new = canonical(texts.gather(rows)) if len(respelled) else texts.gather(rows)
-            self.texts.append(new + "")  # A copy, so that the batch's text, to which `new` points, can be freed.
-        self._tally(found, growth)
+            self.texts.append(copied(new))
+        self._tally(found, policy)
 
-    def count_keys(self, keys: np.ndarray, growth: Growth) -> None:
+    def count_keys(self, keys: np.ndarray, policy: VocabularyPolicy) -> None:
         found = self.index.find(keys)
         missed = np.flatnonzero(found < 0)
         found[missed] = self.index.add(keys[missed])
-        self._tally(found, growth)
+        self._tally(found, policy)
 
     def merge(self, other: Vocabulary) -> np.ndarray:
         """In the first pass: add the counts of other rows. Returns the number here of each of their keys."""
@@ -155,19 +170,19 @@ class Vocabulary:
         self._counts[found] += other._counts[: len(found)]
         return found
 
-    def _threshold(self, growth: Growth) -> int:
-        return self.min_count or (1 if growth.update else 2)
+    def _threshold(self, policy: VocabularyPolicy) -> int:
+        return self.min_count or (1 if policy.update else 2)
 
-    def _tally(self, found: np.ndarray, growth: Growth) -> None:
+    def _tally(self, found: np.ndarray, policy: VocabularyPolicy) -> None:
         if len(self._counts) < self.index.size:
             self._counts = np.pad(self._counts, (0, 2 * self.index.size - len(self._counts)))
         np.add.at(self._counts, found, 1)
-        if self.index.size - self.size <= growth.budget:
+        if self.index.size - self.size <= policy.max_candidates:
             return
         counts = self._counts[: self.index.size]
-        on_trial = self.size + np.flatnonzero(counts[self.size :] < self._threshold(growth))
-        if len(on_trial) > growth.budget:  # Forget the half that was seen least, oldest first.
-            forgotten = on_trial[np.argsort(counts[on_trial], kind="stable")[: len(on_trial) // 2]]
+        candidates = self.size + np.flatnonzero(counts[self.size :] < self._threshold(policy))
+        if len(candidates) > policy.max_candidates:  # Forget the half that was seen least, oldest first.
+            forgotten = candidates[np.argsort(counts[candidates], kind="stable")[: len(candidates) // 2]]
             self._keep(np.delete(np.arange(self.index.size), forgotten))
 
     def _keep(self, kept: np.ndarray) -> None:
@@ -175,7 +190,7 @@ class Vocabulary:
         if len(self.texts):
             self.texts = self.texts.gather(kept).rechunk()
 
-    def settle(self, growth: Growth, order: np.ndarray | None = None) -> np.ndarray:
+    def end_pass(self, policy: VocabularyPolicy, order: np.ndarray | None = None) -> np.ndarray:
         """Keep what was counted often enough, and return each old value's new number, or −1.
 
         Old values keep their order and new ones follow, the most frequent first, unless `order` gives a
@@ -184,13 +199,15 @@ class Vocabulary:
         old, total = self.size, self.index.size
         self._counts = counts = np.pad(self._counts[:total], (0, max(total - len(self._counts), 0)))
         self.n_counted, self.n_distinct = int(counts.sum()), int(np.count_nonzero(counts))
-        threshold = self._threshold(growth)
-        if self.min_count is None and np.count_nonzero(counts == 1) < _ENOUGH_SINGLES:
+        threshold = self._threshold(policy)
+        if self.min_count is None and np.count_nonzero(counts == 1) < _ENOUGH_SINGLETONS:
             threshold = 1
-        last_seen = np.where(counts > 0, growth.update, np.pad(self._last_seen, (0, total - old))).astype(np.int32)
-        staying = np.flatnonzero(growth.update - last_seen[:old] < (growth.forget_after or np.inf))
+        last_seen = np.where(counts > 0, policy.update, np.pad(self._last_seen, (0, total - old))).astype(np.int32)
+        updates_unseen = policy.update - last_seen[:old]
+        staying = np.flatnonzero(updates_unseen < (policy.forget_after or np.inf))
         new = old + np.flatnonzero(counts[old:] >= threshold)
-        kept = np.concatenate([staying, new[np.lexsort((self.index.keys[new], -counts[new]))]])
+        most_frequent_first = np.lexsort((self.index.keys[new], -counts[new]))
+        kept = np.concatenate([staying, new[most_frequent_first]])
         if order is not None:
             kept = kept[np.argsort(order[kept], kind="stable")]
         self._keep(kept)

@@ -10,7 +10,7 @@ import numpy as np
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import address, prefetch
 
-_AHEAD = 8
+_AHEAD = 8  # keys between a prefetch and its use: about as many cache misses as a core can have in flight
 _ZERO, _DOT = b"0."
 
 

@@ -14,17 +14,17 @@ from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import Lanes, address, load, total, zeros
 
 # The columns of a plan: the entry's place in its row, the number of its first feature, the part of `slots` (or of
-# `edges`) and of `known` that is its own, the size of a hashed column, and the places of a pair's members.
+# `edges`) and of `known` that is this column's, the size of a hashed column, and the places of a pair's members.
 PLACE, FIRST, START, STOP, KNOWN, HASH_SIZE, LEFT, RIGHT = range(8)
 UNSURE = -2  # the feature of a text that may have another spelling
 _LARGEST = float(np.finfo(np.float32).max)
-_LONGEST_MARKER = 5
+_LONGEST_MARKER = len("false")  # of the missing markers and booleans
 
 
 @inline
 def _position(key: np.uint64, line: Any, slots: np.ndarray, known: np.ndarray) -> int:
-    own = slots[line[START] : line[STOP]]
-    return own[slot_of(key, own, known[line[KNOWN] :])]
+    table = slots[line[START] : line[STOP]]
+    return table[slot_of(key, table, known[line[KNOWN] :])]
 
 
 @inline
@@ -192,9 +192,9 @@ def sum_context(
     n_draws, _, n_fields, k = factors.shape
     for draw in range(n_draws):
         for e in range(len(features)):
-            block, own = address(factors[draw], features[e]), min(fields[e], n_fields - 1)
+            block, field = address(factors[draw], features[e]), min(fields[e], n_fields - 1)
             for g in range(n_fields):
-                out = address(towards[draw, g], own)
+                out = address(towards[draw, g], field)
                 for i in range(k):
                     out[i] += block[g * k + i] * values[e]
 

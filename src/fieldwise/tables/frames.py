@@ -76,9 +76,9 @@ class Frame(Table):
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         whole = {}
-        for name, own in self.match(names).items():
-            self._columns[own] = series_of(own, self._columns[own])
-            whole[name] = self._columns[own].alias(name)
+        for name, stored in self.match(names).items():
+            self._columns[stored] = series_of(stored, self._columns[stored])
+            whole[name] = self._columns[stored].alias(name)
         step = max(BATCH_CELLS // max(len(names), 8), 1)
         for start in range(0, self.n_rows, step):
             columns = {name: series.slice(start, step) for name, series in whole.items()}

@@ -67,6 +67,6 @@ def seconds_of(cells: Cells, pattern: str | None = None, day_first: bool | None 
 
 
 def instants_of(cells: Cells) -> np.ndarray:
-    """Numbers that put the cells in order of time: their own, or those of their dates."""
+    """Numbers that put the cells in order of time: the cells themselves, or the seconds of their dates."""
     numbers, not_numbers = cells.parse_numbers()
     return seconds_of(cells) if not_numbers.any() else numbers

@@ -8,18 +8,19 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 
 from fieldwise.features.kinds import Kind
-from fieldwise.features.vocabulary import Growth
+from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
 
 K = TypeVar("K", bound=Kind)
 RARE, MISSING = "<rare>", "<missing>"
+NORMALIZING_POWERS = {"mean": 1.0, "sqrt": 0.5, "none": 0.0}
 
 
 class Coder(ABC, Generic[K]):
-    """It observes every batch of a pass, settles, and can then encode. Later passes let it grow.
+    """It observes every batch of a pass, numbers its features when the pass ends, and can then encode.
 
-    Its features and fields are numbered from 0, and the feature −1 stands for no entry.
+    Later passes may add features. Features and fields are numbered from 0, and the feature −1 stands for no entry.
     """
 
     size = 0  # its number of features
@@ -48,14 +49,14 @@ class Coder(ABC, Generic[K]):
         return self
 
     @abstractmethod
-    def observe(self, batch: Batch, growth: Growth) -> None: ...
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None: ...
 
     @abstractmethod
     def merge(self, other: Self) -> None:
         """In the first pass: add what a copy of this coder has observed of other rows."""
 
     @abstractmethod
-    def settle(self, growth: Growth) -> np.ndarray:
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
         """End a pass. Returns the new number of each feature that it had before, or −1."""
 
     @abstractmethod
@@ -78,4 +79,5 @@ class Coder(ABC, Generic[K]):
 
 def normalized(values: np.ndarray, rows: np.ndarray, how: str) -> np.ndarray:
     """Items' values, divided by a power of the number of items in their row."""
-    return values / np.bincount(rows)[rows] ** {"mean": 1.0, "sqrt": 0.5, "none": 0.0}[how]
+    n_items = np.bincount(rows)[rows]
+    return values / n_items ** NORMALIZING_POWERS[how]

@@ -9,7 +9,7 @@ import polars as pl
 
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import MISSING, RARE, Coder, K, normalized
-from fieldwise.features.vocabulary import Growth, Vocabulary, canonical_keys
+from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, canonical_keys
 from fieldwise.rows import Rows, ranges
 from fieldwise.tables.cells import Cells, canonical
 from fieldwise.tables.lists import items_of, row_offsets
@@ -29,8 +29,8 @@ class VocabularyCoder(Coder[K]):
     def merge(self, other: Self) -> None:
         self.vocabulary.merge(other.vocabulary)
 
-    def settle(self, growth: Growth) -> np.ndarray:
-        before, moved = self.size, self.vocabulary.settle(growth)
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
+        before, moved = self.size, self.vocabulary.end_pass(policy)
         self.size = 1 + self.vocabulary.size
         return np.concatenate([[0], np.where(moved < 0, -1, moved + 1)])[:before]
 
@@ -53,21 +53,21 @@ class VocabularyCoder(Coder[K]):
 
 
 class CategoricalCoder(VocabularyCoder[kinds.Categorical]):
-    def observe(self, batch: Batch, growth: Growth) -> None:
-        self.vocabulary.count_texts(batch.cells(self.source).texts(), growth)
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
+        self.vocabulary.count_texts(batch.cells(self.source).texts(), policy)
 
     def encode(self, batch: Batch) -> Rows:
         return Rows.of(self.features_of(batch.cells(self.source).texts()))
 
 
 class HashedCoder(Coder[kinds.Categorical]):
-    def observe(self, batch: Batch, growth: Growth) -> None:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         pass
 
     def merge(self, other: Self) -> None:
         pass
 
-    def settle(self, growth: Growth) -> np.ndarray:
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
         moved = np.arange(self.size)
         self.restore({})
         return moved
@@ -100,8 +100,9 @@ def _present(cells: Cells) -> tuple[np.ndarray, pl.Series]:
 
 def bag(rows: np.ndarray, features: np.ndarray, values: np.ndarray, n_rows: int) -> Rows:
     """Items sorted within their row, and with repeats added up, so that their order cannot matter."""
-    cells, cell_of_item = np.unique(rows << 32 | features, return_inverse=True)
-    return Rows.of(cells & 0xFFFFFFFF, np.bincount(cell_of_item, values), row_offsets(cells >> 32, n_rows))
+    entries, entry_of_item = np.unique(rows << 32 | features, return_inverse=True)  # sorted by row, then by feature
+    entry_rows, entry_features = entries >> 32, entries & 0xFFFFFFFF
+    return Rows.of(entry_features, np.bincount(entry_of_item, values), row_offsets(entry_rows, n_rows))
 
 
 class MultiValuedCoder(VocabularyCoder[kinds.MultiValued]):
@@ -109,9 +110,9 @@ class MultiValuedCoder(VocabularyCoder[kinds.MultiValued]):
     def sources(self) -> list[str]:
         return [self.source, self.kind.weights] if self.kind.weights else [self.source]
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         _, items = items_of(batch.cells(self.source), self.kind.separator)
-        self.vocabulary.count_texts(_present(items)[1], growth)
+        self.vocabulary.count_texts(_present(items)[1], policy)
 
     def _weights(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
         if not self.kind.weights:
@@ -149,8 +150,8 @@ class TextCoder(VocabularyCoder[kinds.Text]):
             all_rows.append(rows[word])
         return np.concatenate(all_rows), pl.concat(grams)
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
-        self.vocabulary.count_texts(self._terms(batch)[1], growth)
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
+        self.vocabulary.count_texts(self._terms(batch)[1], policy)
 
     def encode(self, batch: Batch) -> Rows:
         rows, terms = self._terms(batch)
@@ -173,12 +174,12 @@ class SequenceCoder(VocabularyCoder[kinds.Sequence]):
         recent = np.flatnonzero(from_end <= self.kind.max_length)
         return rows[recent], texts.gather(recent)
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         if isinstance(self.owner, VocabularyCoder):
-            self.owner.vocabulary.count_texts(self._recent(batch)[1], growth)
+            self.owner.vocabulary.count_texts(self._recent(batch)[1], policy)
 
-    def settle(self, growth: Growth) -> np.ndarray:
-        return np.arange(0) if self.shared else super().settle(growth)
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
+        return np.arange(0) if self.shared else super().end_pass(policy)
 
     def encode(self, batch: Batch) -> Rows:
         rows, texts = self._recent(batch)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.features import kinds
-from fieldwise.features.vocabulary import Growth, Vocabulary
+from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy
 from fieldwise.limits import MAX_LIST_LENGTH
 from fieldwise.rows import Rows, offsets_of, ranges
 
@@ -51,8 +51,8 @@ class FieldPair:
         self.restore({"keys": (left << 32 | right)[kept].view(np.uint64), "last_seen": last_seen[kept]})
         return np.where(kept, np.cumsum(kept) - 1, -1)
 
-    def observe(self, fields: dict[str, Rows], growth: Growth) -> None:
-        self.vocabulary.count_keys(self._pairs(fields)[1], growth)
+    def observe(self, fields: dict[str, Rows], policy: VocabularyPolicy) -> None:
+        self.vocabulary.count_keys(self._pairs(fields)[1], policy)
 
     def merge(self, other: FieldPair) -> None:
         self.vocabulary.merge(other.vocabulary)

@@ -9,7 +9,7 @@ import polars as pl
 
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import Coder, normalized
-from fieldwise.features.vocabulary import Growth, Vocabulary, keys_of
+from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, keys_of
 from fieldwise.kernels import ragged
 from fieldwise.rows import Rows, side_by_side
 from fieldwise.tables.cells import canonical
@@ -17,6 +17,7 @@ from fieldwise.tables.lists import row_offsets
 from fieldwise.tables.table import Batch
 from fieldwise.tables.times import instants_of
 
+# It bounds the cost of a row whose user repeats a few items without end.
 _EVENTS_PER_ITEM = 20  # how far back distinct items are looked for, as a multiple of max_length
 
 
@@ -31,7 +32,7 @@ class HistoryCoder(Coder[kinds.History]):
             "items": np.empty(0, np.int32),
             "times": np.empty(0),
         }
-        self._new: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._new: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # each batch's user keys, item keys, times
 
     @property
     def sources(self) -> list[str]:
@@ -48,7 +49,7 @@ class HistoryCoder(Coder[kinds.History]):
     def _times(self, batch: Batch) -> np.ndarray:
         return instants_of(batch.cells(self.kind.time)) if self.kind.time else np.zeros(len(batch))
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         times = self._times(batch)
         if self.kind.time:
             batch.cells(self.kind.time).reject(np.isnan(times), "is no time. History needs one in each training row.")
@@ -57,8 +58,8 @@ class HistoryCoder(Coder[kinds.History]):
         if self.kind.where:
             counted = counted & (batch.cells(self.kind.where).numbers() > 0)
         users, items = users.filter(pl.Series(counted)), items.filter(pl.Series(counted))
-        self.users.count_texts(users, growth)
-        self.items.count_texts(items, growth)
+        self.users.count_texts(users, policy)
+        self.items.count_texts(items, policy)
         self._new.append((keys_of(users), keys_of(items), times[counted]))
 
     def merge(self, other: Self) -> None:
@@ -66,21 +67,24 @@ class HistoryCoder(Coder[kinds.History]):
         self.items.merge(other.items)
         self._new += other._new
 
-    def settle(self, growth: Growth) -> np.ndarray:
-        user_moved, item_moved = self.users.settle(growth), self.items.settle(growth)
-        users = np.concatenate([user_moved[self._log["users"]], *(self.users.index.find(new[0]) for new in self._new)])
-        items = np.concatenate([item_moved[self._log["items"]], *(self.items.index.find(new[1]) for new in self._new)])
-        times = np.concatenate([self._log["times"], *(new[2] for new in self._new)])
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
+        user_moved, item_moved = self.users.end_pass(policy), self.items.end_pass(policy)
+        new_users = [self.users.index.find(keys) for keys, _, _ in self._new]
+        new_items = [self.items.index.find(keys) for _, keys, _ in self._new]
+        new_times = [times for _, _, times in self._new]
+        users = np.concatenate([user_moved[self._log["users"]], *new_users])
+        items = np.concatenate([item_moved[self._log["items"]], *new_items])
+        times = np.concatenate([self._log["times"], *new_times])
         kept = np.flatnonzero((users >= 0) & (items >= 0))
         kept = kept[np.lexsort((times[kept], users[kept]))]
         self._new = []
-        self._adopt(
+        self._index_log(
             {"users": users[kept].astype(np.int32), "items": items[kept].astype(np.int32), "times": times[kept]}
         )
         previous_moved = np.where(item_moved < 0, -1, item_moved + self.items.size)
         return np.concatenate([item_moved, previous_moved]) if self.kind.time else item_moved
 
-    def _adopt(self, log: dict[str, np.ndarray]) -> None:
+    def _index_log(self, log: dict[str, np.ndarray]) -> None:
         """Take a log that is sorted by user, then time. Users' rows end with an empty one for a new user."""
         if len(log["items"]) and log["items"].view(np.uint32).max() >= self.items.size:
             raise IndexError("a history names an item outside its vocabulary")
@@ -128,4 +132,4 @@ class HistoryCoder(Coder[kinds.History]):
     def restore(self, state: dict[str, Any]) -> None:
         self.users.restore(state["users"])
         self.items.restore(state["items"])
-        self._adopt(state["log"])
+        self._index_log(state["log"])

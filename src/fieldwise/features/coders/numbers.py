@@ -10,18 +10,20 @@ import numpy as np
 
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import MISSING, Coder, K
-from fieldwise.features.vocabulary import Growth
+from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows
 from fieldwise.tables.lists import items_of, row_offsets
 from fieldwise.tables.table import Batch
 
-LINEAR_RANGE = 3.0  # scaled numbers grow logarithmically beyond this
+LINEAR_RANGE = 3.0  # Scaled numbers grow logarithmically beyond this, which 99.7% of a normal column stay within.
+_MOST_DEFAULT_BINS = 64  # With more, a sample of 65,536 would leave each edge to fewer than 1,000 values.
+_NORMAL_IQR = 1.349  # the interquartile range of a standard normal
 
 
 class Sample:
     """A uniform sample of bounded size, and the exact extremes, of the numbers added to it."""
 
-    CAPACITY = 2**16
+    CAPACITY = 2**16  # enough to place a quantile within about 0.2% of the rows
 
     def __init__(self) -> None:
         self.values, self.n_seen = np.empty(0), 0
@@ -49,17 +51,22 @@ class Sample:
             self.values = self.values[self._rng.random(len(self.values)) < 0.5]
 
     def quantile_edges(self, n_bins: int | None) -> np.ndarray:
-        """Edges of equally full bins. A value too common to share a bin gets one, and no more, of its own."""
-        n_bins = n_bins or int(np.clip(self.n_seen ** (1 / 3), 2, 64))
+        """Edges of equally full bins. A value too common to share a bin gets exactly one to itself."""
+        # The cube root is the rate at which a histogram's error is least.
+        n_bins = n_bins or int(np.clip(self.n_seen ** (1 / 3), 2, _MOST_DEFAULT_BINS))
         values, counts = np.unique(self.values, return_counts=True)
         if len(values) <= n_bins:
             return values[1:]
-        falling = np.sort(counts)[::-1][:n_bins]
-        shares = (counts.sum() - np.cumsum(falling) + falling) / (n_bins - np.arange(n_bins))
-        share = shares[np.argmax(falling <= shares)]
-        weights = np.minimum(counts, share)
-        bins = np.floor((np.cumsum(weights) - weights / 2) / share)
-        return values[1:][(np.diff(bins) > 0) | (counts[1:] >= share) | (counts[:-1] >= share)]
+        # fair_shares[i] is the size of a bin once the i most common values have each taken one.
+        largest = np.sort(counts)[::-1][:n_bins]
+        n_left = counts.sum() - np.cumsum(largest) + largest
+        fair_shares = n_left / (n_bins - np.arange(n_bins))
+        bin_size = fair_shares[np.argmax(largest <= fair_shares)]
+        weights = np.minimum(counts, bin_size)
+        bins = np.floor((np.cumsum(weights) - weights / 2) / bin_size)
+        fills_a_bin = counts >= bin_size
+        starts_a_bin = (np.diff(bins) > 0) | fills_a_bin[1:] | fills_a_bin[:-1]
+        return values[1:][starts_a_bin]
 
 
 def bin_names(edges: np.ndarray) -> list[str]:
@@ -81,8 +88,8 @@ class SampledCoder(Coder[K]):
     def numbers(self, batch: Batch) -> np.ndarray:
         return batch.cells(self.source).numbers()
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
-        if not growth.update:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
+        if not policy.update:
             self._sample.add(self.numbers(batch))
 
     def merge(self, other: Self) -> None:
@@ -92,9 +99,9 @@ class SampledCoder(Coder[K]):
     def summarize(self, sample: Sample) -> dict[str, Any]:
         """The state that fits the sample."""
 
-    def settle(self, growth: Growth) -> np.ndarray:
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
         moved = np.arange(self.size)
-        if not growth.update:
+        if not policy.update:
             self.restore(self.summarize(self._sample))
             self._sample = Sample()
         return moved
@@ -109,8 +116,9 @@ class NumericCoder(SampledCoder[kinds.Numeric]):
         values = self._logged(sample.values)
         low, center, high = np.quantile(values, (0.25, 0.5, 0.75))
         distances = np.abs(values[values != center] - center)
-        # 1.349 makes the quartile range a normal's standard deviation. It is 0 where most values are equal.
-        scale = (high - low) / 1.349 or (np.median(distances) if len(distances) else 1.0)
+        scale = (high - low) / _NORMAL_IQR
+        if not scale:  # Most values are equal.
+            scale = np.median(distances) if len(distances) else 1.0
         return {"center": float(center), "scale": float(scale)}
 
     def _logged(self, numbers: np.ndarray) -> np.ndarray:
@@ -122,7 +130,8 @@ class NumericCoder(SampledCoder[kinds.Numeric]):
             return numbers
         scaled = (numbers - self.center) / self.scale
         size = np.abs(scaled)
-        return np.copysign(np.minimum(size, LINEAR_RANGE) + np.log1p(np.maximum(size - LINEAR_RANGE, 0)), scaled)
+        tail = np.log1p(np.maximum(size - LINEAR_RANGE, 0))
+        return np.copysign(np.minimum(size, LINEAR_RANGE) + tail, scaled)
 
     def encode(self, batch: Batch) -> Rows:
         numbers = self.numbers(batch)
@@ -189,14 +198,14 @@ class VectorCoder(Coder[kinds.Vector]):
         matrix[lengths > 0] = items.numbers().reshape(np.count_nonzero(lengths), self._length)
         return matrix
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         if not self._length:
             self._matrix(batch)
 
     def merge(self, other: Self) -> None:
         self._length = self._length or other._length
 
-    def settle(self, growth: Growth) -> np.ndarray:
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
         moved, self.size = np.arange(self.size), self._length
         return moved
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import polars as pl
@@ -11,59 +11,64 @@ import polars as pl
 from fieldwise.errors import FieldwiseError
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import Coder
-from fieldwise.features.vocabulary import Growth, KeyIndex, keys_of, texts_from, texts_state
+from fieldwise.features.feature_space import FeatureSpace
+from fieldwise.features.vocabulary import KeyIndex, VocabularyPolicy, copied, keys_of, texts_from, texts_state
 from fieldwise.rows import Rows, end_to_end
 from fieldwise.tables.cells import canonical
 from fieldwise.tables.sources import open_table
-from fieldwise.tables.table import Batch
+from fieldwise.tables.table import Batch, Table
 
-if TYPE_CHECKING:
-    from fieldwise.features.encoder import Encoder
+Space = TypeVar("Space", bound=FeatureSpace)
 
 
-class SideTableCoder(Coder[kinds.SideTable]):
-    """Encodes its table once, with an encoder of its own. A key that the table lacks gets no entries."""
+class SideTableCoder(Coder[kinds.SideTable], Generic[Space]):
+    """Encodes its table once, and looks rows up by key. A key that the table lacks gets no entries."""
 
-    def __init__(self, name: str, kind: kinds.SideTable, encoder_class: type[Encoder]) -> None:
+    encoder: Space  # of the table's other columns
+
+    def __init__(self, name: str, kind: kinds.SideTable) -> None:
         super().__init__(name, kind)
         self.source = kind.source or kind.key
-        self._encoder_class = encoder_class
 
     @property
     def field_names(self) -> list[str]:
         return [f"{self.name}.{field}" for field in self.encoder.field_names]
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         pass
 
     def merge(self, other: Self) -> None:
         pass
 
-    def settle(self, growth: Growth) -> np.ndarray:
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
         moved = np.arange(self.size)
-        if not growth.update:
-            self._read_table()
+        self.size = self.encoder.n_features
         return moved
 
-    def _read_table(self) -> None:
+    def open_table(self) -> tuple[Table, str]:
+        """The table, and its name for the key column."""
         if isinstance(self.kind.data, str) and not self.kind.data:
             raise FieldwiseError(f"Side table {self.name!r} has no data. Give it a frame or a path.")
         table = open_table(self.kind.data)
-        key = table.match([self.kind.key])[self.kind.key]
-        self.encoder = self._encoder_class.plan(table, self.kind.columns, exclude=[key])
-        self.encoder.learn(table.batches)
-        self.index, self.keys, parts = KeyIndex(), pl.Series(dtype=pl.String), []
-        for batch in table.batches([key, *self.encoder.sources]):
+        return table, table.match([self.kind.key])[self.kind.key]
+
+    def read_table(self, table: Table, key: str, encoder: Space) -> None:
+        """Have `encoder` learn the table, and keep the encoded row of each key."""
+        encoder.learn(table.batches)
+        self.encoder, self.index, self.keys = encoder, KeyIndex(), pl.Series(dtype=pl.String)
+        parts = []
+        for batch in table.batches([key, *encoder.sources]):
             texts = canonical(batch.cells(key).texts())
-            batch = batch.take(np.flatnonzero((texts != "").to_numpy()))
+            has_key = texts != ""
+            batch, texts = batch.take(np.flatnonzero(has_key.to_numpy())), texts.filter(has_key)
             expected = self.index.size + np.arange(len(batch))
-            repeated = self.index.add(keys_of(texts.filter(texts != ""))) != expected
+            repeated = self.index.add(keys_of(texts)) != expected
             batch.cells(key).reject(repeated, "is there twice. A side table needs one row for each key.")
-            self.keys.append(texts.filter(texts != "") + "")
-            parts.append(self.encoder.encode(batch).flat())
-        self.pool = end_to_end([*parts, Rows.of(np.empty(0), offsets=np.zeros(2))])
-        self.size = self.encoder.n_features
-        self.kind = replace(self.kind, columns=self.encoder.kinds())
+            self.keys.append(copied(texts))
+            parts.append(encoder.encode(batch).flat())
+        row_for_unknown_keys = Rows.of(np.empty(0), offsets=np.zeros(2))
+        self.pool = end_to_end([*parts, row_for_unknown_keys])
+        self.kind = replace(self.kind, columns=encoder.kinds())
 
     def rows_of(self, texts: pl.Series) -> np.ndarray:
         found = self.index.find(keys_of(canonical(texts)))
@@ -83,7 +88,7 @@ class SideTableCoder(Coder[kinds.SideTable]):
         return {"encoder": self.encoder.state(), "keys": texts_state(self.keys), "pool": self.pool.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.encoder = self._encoder_class.from_state(state["encoder"])
+        """The state under "encoder" is restored by whoever set `self.encoder`."""
         self.keys = texts_from(state["keys"])
         self.index, self.pool = KeyIndex(keys_of(self.keys)), Rows.of(**state["pool"])
         self.pool.check(self.encoder.n_features, len(self.encoder.field_names))

@@ -10,11 +10,11 @@ import numpy as np
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.kinds import Kind
-from fieldwise.features.vocabulary import Growth, Vocabulary
+from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
 
-ID_BITS = np.uint64(48)
+ID_BITS = np.uint64(48)  # A key is an id in these low bits, and its field in the 16 above.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Sparse(Kind):
 class SparseCoder(Coder[Sparse]):
     """Compacts ids, and divides each feature by its largest size in the first pass, where that is above 1.
 
-    A feature is an id within a field: that undoes hash collisions between fields, and lets threads own them.
+    A feature is an id within a field: that undoes hash collisions between fields, and lets one thread update it.
     """
 
     def __init__(self, name: str = "features", kind: Sparse | None = None) -> None:
@@ -59,10 +59,10 @@ class SparseCoder(Coder[Sparse]):
         keys |= ids.view(np.uint64)
         return keys
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         assert batch.sparse is not None
         keys = self._keys(batch)
-        self.vocabulary.count_keys(keys, growth)
+        self.vocabulary.count_keys(keys, policy)
         if len(large := np.flatnonzero(np.abs(batch.sparse.values) > 1)):
             self._largest = np.pad(self._largest, (0, self.vocabulary.index.size - len(self._largest)))
             np.maximum.at(self._largest, self.vocabulary.index.find(keys[large]), np.abs(batch.sparse.values[large]))
@@ -72,17 +72,17 @@ class SparseCoder(Coder[Sparse]):
         self._largest = np.pad(self._largest, (0, self.vocabulary.index.size - len(self._largest)))
         np.maximum.at(self._largest, found[: len(other._largest)], other._largest)
 
-    def settle(self, growth: Growth) -> np.ndarray:
+    def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
         keys = self.vocabulary.index.keys
         fields = np.unique(keys >> ID_BITS).astype(np.int64)
-        if not growth.update and len(fields):
+        if not policy.update and len(fields):
             self.fields = fields
         elif len(new := np.setdiff1d(fields, self.fields)):
             raise FieldwiseError(f"Field {new[0]} is new, and a model cannot gain fields. Train a new model.")
         scales = np.maximum(np.pad(self._largest, (0, len(keys) - len(self._largest))), 1)
         scales[: self.size] = self.scales
         # Rows sorted by field, or else by id, then stay sorted by feature.
-        moved = self.vocabulary.settle(growth, order=keys >> ID_BITS if len(self.fields) > 1 else keys)
+        moved = self.vocabulary.end_pass(policy, order=keys >> ID_BITS if len(self.fields) > 1 else keys)
         found = self.vocabulary.index.find(keys)
         self.size, self._largest = self.vocabulary.size, np.empty(0, np.float32)
         self.scales = np.empty(self.size, np.float32)
@@ -95,7 +95,7 @@ class SparseCoder(Coder[Sparse]):
         features, values = self.vocabulary.index.find(keys), batch.sparse.values
         if len(values) < self.size or self.scales.max(initial=1) > 1:  # whichever pass is shorter
             values = values / self.scales[features]  # an unknown id (−1) is dropped later
-        fields: np.ndarray = keys.view(np.uint16)[3::4]
+        fields: np.ndarray = keys.view(np.uint16)[3::4]  # each key's highest 16 bits
         if self.fields[-1] >= len(self.fields):
             fields = np.searchsorted(self.fields, fields)
         rows = Rows.of(features, values, batch.sparse.offsets, fields)
@@ -113,8 +113,8 @@ class SparseCoder(Coder[Sparse]):
         return f"{self.size:,} ids in {len(self.fields):,} field{'s' * (len(self.fields) > 1)}{scaled}"
 
     def state(self) -> dict[str, Any]:
-        own = ("width", "column_fields", "group_names", "fields", "scales")
-        return {"vocabulary": self.vocabulary.state()} | {name: getattr(self, name) for name in own}
+        saved = ("width", "column_fields", "group_names", "fields", "scales")
+        return {"vocabulary": self.vocabulary.state()} | {name: getattr(self, name) for name in saved}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.vocabulary.restore(state["vocabulary"])

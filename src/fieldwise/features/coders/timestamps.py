@@ -9,7 +9,7 @@ import numpy as np
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import MISSING
 from fieldwise.features.coders.numbers import Sample, SampledCoder, bin_names, bins_of
-from fieldwise.features.vocabulary import Growth
+from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows, offsets_of
 from fieldwise.tables.table import Batch
 from fieldwise.tables.times import day_comes_first, seconds_of
@@ -32,10 +32,10 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
     def field_names(self) -> list[str]:
         return [f"{self.name}.{part}" for part in self.kind.parts]
 
-    def observe(self, batch: Batch, growth: Growth) -> None:
+    def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         if self.day_first is None:
             self.day_first = day_comes_first(batch.cells(self.source))
-        super().observe(batch, growth)
+        super().observe(batch, policy)
 
     def merge(self, other: Self) -> None:
         if self.day_first is None:

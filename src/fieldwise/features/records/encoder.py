@@ -1,7 +1,7 @@
 """Encodes records, which are rows as dicts, into the entries of `Encoder.encode` without building a frame.
 
 Ids and numbers make one entry each, and one kernel call places all of either. The other coders are called
-one by one. Whatever is `Unusual` goes to the coder's own `encode`, which alone refuses anything.
+one by one. A value that raises `NeedsBatchEncoder` goes to its coder's `encode`, which alone refuses anything.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from fieldwise.features.encoder import Encoder
 from fieldwise.features.records.lexicon import Lexicon, blank_plan
 from fieldwise.features.records.readers import READERS
 from fieldwise.features.records.sparse import sparse_batch
-from fieldwise.features.records.values import Unusual, numbers_of
+from fieldwise.features.records.values import NeedsBatchEncoder, numbers_of
 from fieldwise.kernels import records as kernels
 from fieldwise.kernels.records import FIRST, LEFT, PLACE, RIGHT, START, STOP
 from fieldwise.rows import Rows, side_by_side
@@ -32,7 +32,7 @@ from fieldwise.tables.table import Batch
 
 Starts = dict[str, tuple[int, int]]
 _IDS, _NUMBERS = (CategoricalCoder, HashedCoder), (NumericCoder, BinnedCoder)
-_SPLITS_KEPT = 32
+_SPLITS_KEPT = 32  # Callers use a few sets of candidate columns; the bound is for one that sends ever new sets.
 
 
 def batch_of(records: list[dict], names: Sequence[str], origin: str) -> Batch:
@@ -49,7 +49,7 @@ def _cell_reader(coders: Sequence[Coder]) -> Callable[[list[dict]], Sequence]:
     return lambda records: pick(records[0]) if len(records) == 1 else list(chain.from_iterable(map(pick, records)))
 
 
-class Singles:
+class SingleEntryFields:
     """The fields that have at most one entry in a row: ids, numbers, and crosses of those."""
 
     def __init__(self, coders: list[Coder], pairs: list[FieldPair], starts: Starts, lexicon: Lexicon) -> None:
@@ -57,15 +57,17 @@ class Singles:
         places = {name: place for place, name in enumerate(names)}
 
         def plan(parts: Sequence[Any]) -> np.ndarray:
-            own = [part.name for part in parts]
-            return lexicon.plan(own, [places[name] for name in own], [starts[name][0] for name in own])
+            part_names = [part.name for part in parts]
+            first_features = [starts[name][0] for name in part_names]
+            return lexicon.plan(part_names, [places[name] for name in part_names], first_features)
 
         self.lexicon = lexicon
         self.fields = np.array([starts[name][1] for name in names], np.uint16)
         self.ids = [coder for coder in coders if isinstance(coder, _IDS)]
         self.numbers: list[Any] = [coder for coder in coders if isinstance(coder, _NUMBERS)]
         self.id_cells, self.number_cells = _cell_reader(self.ids), _cell_reader(self.numbers)
-        self.id_plan, self.pair_plan, self.number_plan = plan(self.ids), plan(pairs), blank_plan(len(self.numbers))
+        self.id_plan, self.pair_plan = plan(self.ids), plan(pairs)
+        self.number_plan = blank_plan(len(self.numbers))
         for line, pair in zip(self.pair_plan, pairs, strict=True):
             line[[LEFT, RIGHT]] = [places[name] for name in pair.kind.fields]
         edges: list[float] = []
@@ -94,7 +96,7 @@ class Singles:
             logs = np.log1p(np.abs(numbers))  # Only NumPy's logarithm is sure to give the batch path's last bit.
             n_outside = kernels.place_numbers(numbers, logs, self.number_plan, self.edges, n_rows, features, values)
             if n_outside < 0:
-                raise Unusual
+                raise NeedsBatchEncoder
             if n_outside:
                 self._scale_tails(numbers.reshape(n_rows, -1), values.reshape(n_rows, -1))
         if len(self.pair_plan):
@@ -108,6 +110,9 @@ class Singles:
             values[rows, places[column]] = self.numbers[column].scaled(numbers[rows, column])
 
 
+Singles = SingleEntryFields
+
+
 class RecordEncoder:
     """Gives flat rows, sorted by field, of some coders and pairs. Threads can share it."""
 
@@ -119,7 +124,7 @@ class RecordEncoder:
         lexicon: Lexicon,
         hidden: Collection[str] = (),
     ) -> None:
-        """The `hidden` coders are there to be crossed, and their own entries are left out."""
+        """The `hidden` coders are there to be crossed, and their entries are left out."""
         self.coders, self.pairs, self.starts, self.lexicon = coders, pairs, starts, lexicon
         self.sources = list(dict.fromkeys(source for coder in coders for source in coder.sources))
         self.sparse = next((coder for coder in coders if isinstance(coder, SparseCoder)), None)
@@ -127,7 +132,7 @@ class RecordEncoder:
         self._hidden_fields = [self._fields[name] for c in coders if c.name in hidden for name in c.field_names]
         singles = {coder.name: coder for coder in coders if isinstance(coder, _IDS + _NUMBERS)}
         single_pairs = [pair for pair in pairs if singles.keys() >= set(pair.kind.fields)]
-        self.singles = Singles(list(singles.values()), single_pairs, starts, lexicon)
+        self.singles = SingleEntryFields(list(singles.values()), single_pairs, starts, lexicon)
         self.has_only_singles = len(singles) == len(coders) and not pairs
         self._other_coders = [coder for coder in coders if coder.name not in singles]
         self._other_pairs = [pair for pair in pairs if not singles.keys() >= set(pair.kind.fields)]
@@ -140,7 +145,7 @@ class RecordEncoder:
             return self.encode_batch(sparse_batch(self.sparse, records, origin))
         try:
             self.singles.fill(records, singles := self.singles.blank(len(records)))
-        except Unusual:
+        except NeedsBatchEncoder:
             return self.encode_batch(batch_of(records, self.sources, origin))
         if self.has_only_singles:
             return singles
@@ -154,7 +159,7 @@ class RecordEncoder:
     def _read(self, coder: Coder, records: list[dict], origin: str) -> Rows:
         try:
             return READERS[type(coder)](coder, records, self.lexicon)
-        except Unusual:
+        except NeedsBatchEncoder:
             return coder.encode(batch_of(records, coder.sources, origin))
 
     def _placed(self, coder: Coder, part: Rows) -> tuple[Rows, int, int]:

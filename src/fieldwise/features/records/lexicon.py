@@ -10,7 +10,7 @@ from fieldwise.features.coders.categories import HashedCoder, VocabularyCoder
 from fieldwise.features.coders.crosses import FieldPair
 from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
-from fieldwise.features.records.values import Unusual, spelling, text_of
+from fieldwise.features.records.values import NeedsBatchEncoder, spelling, text_of
 from fieldwise.features.vocabulary import KeyIndex
 from fieldwise.kernels import records
 from fieldwise.kernels.records import FIRST, HASH_SIZE, KNOWN, PLACE, RIGHT, START, STOP, UNSURE
@@ -57,18 +57,19 @@ class Lexicon:
         try:
             data = text.encode()
         except UnicodeEncodeError:
-            raise Unusual from None
+            raise NeedsBatchEncoder from None
         n_unsure = records.find_texts(data, False, plan, self.slots, self.known, n_rows, features, values)
         if n_unsure < 0:
-            raise Unusual
+            raise NeedsBatchEncoder
         if n_unsure:
             cells = list(cells)
-            for i in (features.reshape(n_rows, -1).take(plan[:, PLACE], 1).ravel() == UNSURE).nonzero()[0].tolist():
+            found = features.reshape(n_rows, -1).take(plan[:, PLACE], 1).ravel()
+            for i in (found == UNSURE).nonzero()[0].tolist():
                 cells[i] = spelling(cells[i])
             records.find_texts("\0".join(cells).encode(), True, plan, self.slots, self.known, n_rows, features, values)
 
     def find(self, name: str, cells: list) -> np.ndarray:
-        """A column's own features; or its numbers of users or keys, with −1 for those that it lacks."""
+        """A column's features, counted from 0; or its numbers of users or keys, with −1 for those that it lacks."""
         features = np.empty(len(cells), np.int32)
         if cells:
             self.fill(self._lines[name], cells, len(cells), features, np.empty(len(cells), np.float32))

@@ -15,12 +15,13 @@ from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.coders.timestamps import TimestampCoder
 from fieldwise.features.records import values
 from fieldwise.features.records.lexicon import Lexicon
-from fieldwise.features.records.values import Unusual
+from fieldwise.features.records.values import NeedsBatchEncoder
 from fieldwise.rows import Rows
 from fieldwise.tables.lists import row_offsets
 
 _LARGEST = float(np.finfo(np.float32).max)
 _WORD = re.compile(r"\w+")
+_LONG_TEXT = 10_000  # characters; a shorter text cannot pass the limit on a list's length, which is not checked here
 
 
 def _column(records: list[dict], name: str) -> list:
@@ -35,7 +36,7 @@ def _items(lists: list[list[str]], owner: str, lexicon: Lexicon, how: str) -> tu
 
 def _multivalued(coder: MultiValuedCoder, records: list[dict], lexicon: Lexicon) -> Rows:
     if coder.kind.weights:
-        raise Unusual
+        raise NeedsBatchEncoder
     lists = list(map(values.ids_of, values.lists_of(_column(records, coder.source), coder.kind.separator)))
     return bag(*_items(lists, coder.name, lexicon, coder.kind.normalize), len(records))
 
@@ -49,8 +50,8 @@ def _sequence(coder: SequenceCoder, records: list[dict], lexicon: Lexicon) -> Ro
 
 def _text(coder: TextCoder, records: list[dict], lexicon: Lexicon) -> Rows:
     texts = [values.spelling(values.text_of(cell)) for cell in _column(records, coder.source)]
-    if coder.kind.char_ngrams or not all(text.isascii() and len(text) < 10_000 for text in texts):
-        raise Unusual
+    if coder.kind.char_ngrams or not all(text.isascii() and len(text) < _LONG_TEXT for text in texts):
+        raise NeedsBatchEncoder
     words = [_WORD.findall(text.lower()) for text in texts]
     return bag(*_items(words, coder.name, lexicon, coder.kind.normalize), len(records))
 
@@ -61,10 +62,10 @@ def _vector(coder: VectorCoder, records: list[dict], lexicon: Lexicon) -> Rows:
     else:
         lists = [[record[name] for name in coder.sources] for record in records]
     if any(len(items) != coder.size for items in lists):
-        raise Unusual
+        raise NeedsBatchEncoder
     numbers = values.numbers_of(list(chain.from_iterable(lists)))
     if (np.abs(numbers) > _LARGEST).any():
-        raise Unusual
+        raise NeedsBatchEncoder
     return coder.encode_matrix(numbers.reshape(len(records), coder.size))
 
 
@@ -74,7 +75,7 @@ def _seconds(records: list[dict], name: str) -> np.ndarray:
 
 def _timestamp(coder: TimestampCoder, records: list[dict], lexicon: Lexicon) -> Rows:
     if coder.kind.format:
-        raise Unusual
+        raise NeedsBatchEncoder
     return coder.encode_seconds(_seconds(records, coder.source))
 
 

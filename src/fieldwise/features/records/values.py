@@ -20,8 +20,11 @@ _NUMBERS = {*_INTEGERS, float, np.float64, np.float32, bool, type(None)}
 _EPOCH, _MILLISECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
 
 
-class Unusual(Exception):
+class NeedsBatchEncoder(Exception):
     """A value that only the batch encoder may read, or refuse."""
+
+
+Unusual = NeedsBatchEncoder
 
 
 def text_of(value: Any) -> str:
@@ -34,7 +37,7 @@ def text_of(value: Any) -> str:
     # Polars and Python agree on the digits of a float, but not on when and how to write an exponent.
     if kind in (float, np.float64) and (1e-4 <= abs(value) < 1e15 or value == 0 or value != value):
         return str(int(value) if value.is_integer() else value)
-    raise Unusual
+    raise NeedsBatchEncoder
 
 
 def spelling(text: str) -> str:
@@ -51,7 +54,7 @@ def _number_of(value: Any) -> Any:
         return float(value)
     if type(value) is str and not spelling(value):
         return nan
-    raise Unusual
+    raise NeedsBatchEncoder
 
 
 def numbers_of(cells: Any) -> np.ndarray:
@@ -59,7 +62,7 @@ def numbers_of(cells: Any) -> np.ndarray:
     try:
         return np.array(cells if _NUMBERS.issuperset(map(type, cells)) else list(map(_number_of, cells)), np.float64)
     except OverflowError:
-        raise Unusual from None
+        raise NeedsBatchEncoder from None
 
 
 def seconds_of(value: Any) -> float:
@@ -70,15 +73,15 @@ def seconds_of(value: Any) -> float:
         try:
             time = datetime.fromisoformat(value)
         except ValueError:
-            raise Unusual from None
+            raise NeedsBatchEncoder from None
         if time.year <= 1970:  # Before the epoch, Polars rounds text and times differently.
-            raise Unusual
+            raise NeedsBatchEncoder
         return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // _MILLISECOND / 1000
     seconds = _number_of(value)
     if seconds is None:
         return nan
     if type(seconds) in (bool, np.float32) or abs(seconds) > 1e11:
-        raise Unusual
+        raise NeedsBatchEncoder
     return seconds
 
 
@@ -90,12 +93,12 @@ def lists_of(cells: list, separator: str) -> list[Any]:
     elif kinds == {str} and separator != " ":
         texts = [spelling(cell or "") for cell in cells]
         if any(text.startswith("[") for text in texts):
-            raise Unusual
+            raise NeedsBatchEncoder
         lists = [text.split(separator) if text else () for text in texts]
     else:
-        raise Unusual
+        raise NeedsBatchEncoder
     if max(map(len, lists)) > MAX_LIST_LENGTH:
-        raise Unusual
+        raise NeedsBatchEncoder
     return lists
 
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.features.coders import categories, numbers
-from fieldwise.features.coders.base import Coder
+from fieldwise.features.coders.base import NORMALIZING_POWERS, Coder
 from fieldwise.features.coders.crosses import FieldPair
 from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
@@ -33,7 +33,7 @@ def _categorical(coder: categories.CategoricalCoder, columns: Columns) -> list[E
 
 def _normalized(values: Tensor, kept: Tensor, how: str) -> Tensor:
     counts = kept.to(float).sum(1, keep=True).apply("Max", 1.0)
-    return kept.where(values, 0.0) / counts.apply("Pow", {"mean": 1.0, "sqrt": 0.5, "none": 0.0}[how])
+    return kept.where(values, 0.0) / counts.apply("Pow", NORMALIZING_POWERS[how])
 
 
 def _positions(padded: Tensor, axis: int) -> Tensor:
@@ -42,8 +42,9 @@ def _positions(padded: Tensor, axis: int) -> Tensor:
 
 def _merged(features: Tensor, values: Tensor, n_features: int) -> Entries:
     """A feature's repeats in a row are added to its first entry, so that they do not pair with each other."""
-    graph, keys = features.graph, (_positions(features, 0).with_axis(1) * n_features + features).flat()
-    _, firsts, groups = graph.ops("Unique", 3, keys)
+    rows = _positions(features, 0).with_axis(1)
+    keys = (rows * n_features + features).flat()
+    _, firsts, groups = features.graph.ops("Unique", 3, keys)
     merged = keys.filled(0.0).apply("ScatterElements", firsts[groups], values.flat(), reduction="add")
     return Entries(features, merged.reshape(features.shape()))
 
@@ -75,7 +76,7 @@ def _sequence(coder: categories.SequenceCoder, columns: Columns) -> list[Entries
     return [Entries(_features(coder.owner, canonical(items)), _normalized(items.filled(1.0), kept, "mean"))]
 
 
-def _tamed(values: Tensor, linear_range: float) -> Tensor:
+def _with_log_tails(values: Tensor, linear_range: float) -> Tensor:
     """Unchanged up to `linear_range` in size, and logarithmic beyond it."""
     size = values.apply("Abs")
     tail = ((size - linear_range).apply("Max", 0.0) + 1.0).apply("Log")
@@ -86,9 +87,9 @@ def _numeric(coder: numbers.NumericCoder, columns: Columns) -> list[Entries]:
     values = columns.numbers(coder.source)
     missing = values.apply("IsNaN")
     if coder.kind.log:
-        values = _tamed(values, 0.0)
+        values = _with_log_tails(values, 0.0)
     if coder.kind.scale:
-        values = _tamed((values - float(coder.center)) / float(coder.scale), numbers.LINEAR_RANGE)
+        values = _with_log_tails((values - float(coder.center)) / float(coder.scale), numbers.LINEAR_RANGE)
     return [Entries(missing.to(np.int64), missing.where(1.0, values))]
 
 
@@ -117,8 +118,10 @@ def _months(days: Tensor) -> Tensor:
     """Whole months since 1970. Years are counted from March, so that the leap day ends them."""
     days = days + 719_468.0  # from 1 March of the year 0
     era, day = days // 146_097.0, days % 146_097.0  # an era is 400 years
+    # Take out a leap day for each 4 years, but not for each 100, and again for each 400.
     year = (day - day // 1460.0 + day // 36_524.0 - day // 146_096.0) // 365.0
-    month = ((day - (year * 365.0 + year // 4.0 - year // 100.0)) * 5.0 + 2.0) // 153.0
+    day_of_year = day - (year * 365.0 + year // 4.0 - year // 100.0)
+    month = (day_of_year * 5.0 + 2.0) // 153.0  # From March on, every 5 months have 153 days.
     return (era * 400.0 + year - 1970.0) * 12.0 + month + 2.0
 
 
@@ -128,7 +131,7 @@ def _time_codes(coder: TimestampCoder, part: str, seconds: Tensor) -> Tensor:
     if part == "hour":
         return seconds // 3600.0 % 24.0
     if part == "weekday":
-        return (seconds // _DAY + 3.0) % 7.0
+        return (seconds // _DAY + 3.0) % 7.0  # 1970 began on a Thursday
     if part == "month":
         return _months(seconds // _DAY) % 12.0
     days, first = seconds.apply("Clip", *coder.span) // _DAY, seconds.graph.constant(coder.span[0] // _DAY)

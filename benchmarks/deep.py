@@ -49,7 +49,7 @@ def ours(data: dict[str, np.ndarray], hidden_units: list[int]) -> tuple[float, f
     columns = dict.fromkeys(train.columns, fw.Categorical(min_count=1))
     options = {"hidden_units": hidden_units, "batch_size": BATCH, "device": "cpu"}
     one_epoch = {"max_epochs": 1, "early_stopping": False, "n_jobs": 1}
-    settings = Settings(model="deepfm", n_factors=N_FACTORS, dropout=0.0, columns=columns, options=options, **one_epoch)
+    settings = Settings(model="deepfm", n_factors=N_FACTORS, dropout=0.0, columns=columns, **options, **one_epoch)
     model = fit.fit(Labelled.of(train, labels, weights), settings, None, clock := EpochClock())
     predictions = np.concatenate([model.predict(batch) for batch in model.batches(test)])
     return clock.seconds, log_loss(data["test_labels"], predictions)

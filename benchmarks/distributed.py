@@ -20,15 +20,15 @@ import numpy as np
 import workload
 from common import HERE, WORK, Row, show
 
-from fieldwise.distributed.crew import Crew
 from fieldwise.distributed.dispatch import fit_anywhere
-from fieldwise.distributed.gradient import GradientSite
+from fieldwise.distributed.sgd.solver import MergingBackend
 from fieldwise.distributed.shard import Shard
+from fieldwise.distributed.workers import Workers
+from fieldwise.evaluation.outcomes import evaluate
 from fieldwise.features.labelled import Labelled
 from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import Settings
-from fieldwise.training.solvers.base import total_loss
 
 CRITEO = Path(os.environ.get("FIELDWISE_DATA", HERE.parents[1] / "shared" / "data")) / "criteo"
 FIXED = Settings(solver="adagrad", learning_rate=0.02, l2=1.0, linear_l2=10.0, dropout=0.0, n_jobs=1)
@@ -60,7 +60,7 @@ class Stopwatch(Progress):
         return self.starts["Epoch 1"] - self.starts["Reading"]
 
 
-class Metered(Crew):
+class Metered(Workers):
     """Counts the bytes that go from one worker to another in each round."""
 
     def __init__(self, size: int) -> None:
@@ -78,8 +78,8 @@ class Metered(Crew):
         return super().call(worker, method, *arguments)
 
 
-def simulated(data: Labelled, settings: Settings, valid: Labelled | None, crew: Crew):
-    return fit(data, replace(settings, workers=crew.size), valid, site=GradientSite(crew, QUIET))
+def simulated(data: Labelled, settings: Settings, valid: Labelled | None, workers: Workers):
+    return fit(data, replace(settings, workers=workers.size), valid, backend=MergingBackend(workers, QUIET))
 
 
 def speed() -> Iterator[Row]:
@@ -100,8 +100,8 @@ def traffic() -> Iterator[Row]:
     """Simulated in turn, which sends the same patches as Ray does."""
     for size in (2, 8):
         settings = replace(MODELS["FM k=16"], max_epochs=2, early_stopping=False)
-        model = simulated(logs(), settings, None, crew := Metered(size))
-        first, second = (np.array(rounds) / 1e6 / size for rounds in crew.epochs)
+        model = simulated(logs(), settings, None, workers := Metered(size))
+        first, second = (np.array(rounds) / 1e6 / size for rounds in workers.epochs)
         note = (
             f"{len(first)} rounds and {first.sum():.0f} MB in epoch 1; {len(second)} and {second.sum():.0f} MB in "
             f"epoch 2; {model.encoder.n_features:,} features"
@@ -110,11 +110,7 @@ def traffic() -> Iterator[Row]:
 
 
 def logloss(model, test: Labelled) -> float:
-    loss = n_rows = 0
-    for batch in test.batches(model.encoder.sources):
-        loss += total_loss(model.predict(batch), *test.outcomes(batch, model.target), is_regression=False)
-        n_rows += len(batch)
-    return loss / n_rows
+    return evaluate(model, test)["logloss"]
 
 
 def accuracy(*names: str) -> Iterator[Row]:
@@ -133,7 +129,7 @@ def accuracy(*names: str) -> Iterator[Row]:
             fits = {
                 "alone": (fit(data, run, valid) for run in runs),
                 "2 Ray": (fit_anywhere(data, replace(run, workers=2), valid, QUIET) for run in runs),
-                "8 simulated": (simulated(data, run, valid, Crew(8)) for run in runs),
+                "8 simulated": (simulated(data, run, valid, Workers(8)) for run in runs),
             }
             losses = {how: np.mean([logloss(fitted, test) for fitted in each]) for how, each in fits.items()}
             alone = losses.pop("alone")

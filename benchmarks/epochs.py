@@ -13,15 +13,16 @@ from sklearn.metrics import log_loss
 
 from fieldwise.features.labelled import Labelled
 from fieldwise.training import registry
+from fieldwise.training.backend import Backend
 from fieldwise.training.data.dataset import Store
-from fieldwise.training.data.problem import Problem, prepare
+from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import QUIET
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import Resolved, Settings
 
 N_EPOCHS = 3
 OURS = {
-    "fm": Settings(model="fm", solver="adagrad", n_factors=16, learning_rate=0.02, l2=0.3, linear_l2=30.0, dropout=0.0),
-    "ffm": Settings(
+    "fm": Resolved(model="fm", solver="adagrad", n_factors=16, learning_rate=0.02, l2=0.3, linear_l2=30.0, dropout=0.0),
+    "ffm": Resolved(
         model="ffm", solver="adagrad", n_factors=4, learning_rate=0.02, l2=0.3, linear_l2=30.0, dropout=0.0
     ),
 }
@@ -40,10 +41,10 @@ def files() -> tuple[str, str]:
 
 def encoded() -> Problem:
     train, test = (Labelled.of(path, None) for path in files())
-    return prepare(train, test, Settings(), Store(), QUIET)
+    return Backend().read(train, test, Settings(), Store())
 
 
-def our_epochs(problem: Problem, settings: Settings, n_epochs: int = N_EPOCHS) -> tuple[list[float], list[float]]:
+def our_epochs(problem: Problem, settings: Resolved, n_epochs: int = N_EPOCHS) -> tuple[list[float], list[float]]:
     """Each epoch's seconds and test loss."""
     solver_class = registry.solver_class(settings)
     solver_class(replace(problem, train=problem.valid), settings).epoch(1, QUIET)  # compiles, or loads the kernels

@@ -10,12 +10,15 @@ from common import Row, seconds, show
 
 from fieldwise.features.labelled import Labelled
 from fieldwise.training import registry
+from fieldwise.training.backend import Backend
 from fieldwise.training.data.dataset import Store
-from fieldwise.training.data.problem import Problem, prepare
+from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import QUIET
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import Resolved
 
-SETTINGS = Settings(solver="adagrad", learning_rate=0.005, l2=0.3, dropout=0.0, early_stopping=False, n_jobs=1)
+SETTINGS = Resolved(
+    solver="adagrad", learning_rate=0.005, l2=0.3, linear_l2=0.3, dropout=0.0, early_stopping=False, n_jobs=1
+)
 
 
 def generated(n_fields: int, per_field: int, n_values: int, n_entries: int = 8_000_000) -> Problem:
@@ -26,7 +29,7 @@ def generated(n_fields: int, per_field: int, n_values: int, n_entries: int = 8_0
     values = rng.uniform(-1, 1, ids.size) if n_values == 1 else np.full(ids.size, 1 / per_field)
     matrix = scipy.sparse.csr_array((values, ids.ravel(), np.arange(n_rows + 1) * width), (n_rows, n_fields * n_values))
     settings = replace(SETTINGS, fields=np.arange(matrix.shape[1]) // n_values)
-    return prepare(Labelled.of(matrix, rng.integers(2, size=n_rows)), None, settings, Store(), QUIET)
+    return Backend().read(Labelled.of(matrix, rng.integers(2, size=n_rows)), None, settings, Store())
 
 
 def bandwidth() -> float:

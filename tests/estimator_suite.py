@@ -148,9 +148,12 @@ class EstimatorSuite:
     def test_works_in_a_pipeline_and_a_grid_search(self, estimator):
         X, y = task_for(estimator, 200)
         pipeline = make_pipeline(FunctionTransformer(), estimator)
-        search = GridSearchCV(pipeline, {f"{pipeline.steps[1][0]}__n_factors": [2, 4]}, cv=2, error_score="raise")
+        scoring = "neg_log_loss" if is_classifier(estimator) else "r2"
+        search = GridSearchCV(
+            pipeline, {f"{pipeline.steps[1][0]}__n_factors": [2, 4]}, scoring=scoring, cv=2, error_score="raise"
+        )
         assert search.fit(X.to_pandas(), y).predict(X.to_pandas()).shape == (200,)
-        assert len(set(search.cv_results_["mean_test_score"])) == 2 or is_classifier(estimator)
+        assert len(set(search.cv_results_["mean_test_score"])) == 2
 
     def test_an_update_is_the_same_after_a_save_and_load(self, estimator, tmp_path):
         X, y = task_for(estimator, 200)

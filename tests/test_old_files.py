@@ -1,15 +1,17 @@
-"""A model file of every format version and family still opens, predicts the same, and goes on learning.
+"""A model file or pickle of every format version and family still opens, predicts the same, and goes on learning.
 
 `python tests/test_old_files.py` adds the files that the current version lacks. Never replace one.
 """
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
 from estimator_suite import every_kind
+from sklearn.base import clone
 from support import QUICK, clicks, raw_scores
 
 import fieldwise as fw
@@ -25,9 +27,14 @@ def rows_for(path):
     return path.with_name("rows.ffm" if path.stem in SPARSE else "rows.parquet")
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.fw")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize(
+    "path",
+    sorted([*FIXTURES.glob("*/*.fw"), *FIXTURES.glob("*/*.pickle")]),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
+)
 def test_an_old_file_opens_whole(path):
-    model, rows = fw.load(path), rows_for(path)
+    model, rows = fw.load(path) if path.suffix == ".fw" else pickle.loads(path.read_bytes()), rows_for(path)
+    assert clone(model).get_params().keys() == model.get_params().keys()
     np.testing.assert_allclose(raw_scores(model, rows), json.loads(path.with_suffix(".json").read_text()), atol=1e-4)
     assert len(model.explain(rows, top=1))
     if path.stem == "gibbs":
@@ -72,6 +79,7 @@ def add_fixtures(folder):
         else:
             model, rows = fits[name]
             model.fit(rows, "clicked" if isinstance(rows, pl.DataFrame) else None).save(path)
+        path.with_suffix(".pickle").write_bytes(pickle.dumps(fw.load(path)))
         path.with_suffix(".json").write_text(json.dumps(raw_scores(fw.load(path), rows_for(path)).tolist()) + "\n")
 
 

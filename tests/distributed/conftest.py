@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 from support import QUICK
 
-from fieldwise.distributed.crew import Crew
-from fieldwise.distributed.gradient import GradientSite
+from fieldwise.distributed.sgd.solver import MergingBackend
 from fieldwise.distributed.shard import Shard, WorkerLost
+from fieldwise.distributed.workers import Workers
 from fieldwise.features.labelled import Labelled
-from fieldwise.training.fit import HERE, fit
+from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
 
@@ -22,7 +22,7 @@ def sent(value):
     return pickle.loads(data, buffers=[bytes(buffer) for buffer in buffers])
 
 
-class Remote(Crew):
+class Remote(Workers):
     """Shares no memory with its shards. `lose` is asked before each call whether to replace the worker."""
 
     def __init__(self, size, lose=lambda worker, method: False, n_threads=1):
@@ -57,14 +57,14 @@ def remote():
 
 @pytest.fixture(scope="session")
 def fit_on():
-    """Fits with a crew, or a number of simulated workers, or for 0 in the ordinary way."""
+    """Fits with these workers, or a number of simulated ones, or for 0 in the ordinary way."""
 
-    def call(crew, data, y="clicked", valid=None, progress=QUIET, weight=None, **settings):
-        crew = Remote(crew) if isinstance(crew, int) and crew else crew
+    def call(workers, data, y="clicked", valid=None, progress=QUIET, weight=None, **settings):
+        workers = Remote(workers) if isinstance(workers, int) and workers else workers
         data = Labelled.of(data, y, weight)
-        settings = Settings(**QUICK | {"workers": crew.size if crew else None} | settings)
-        site = GradientSite(crew, progress) if crew else HERE
-        return fit(data, settings, None if valid is None else data.companion(valid), progress, site=site)
+        settings = Settings(**QUICK | {"workers": workers.size if workers else None} | settings)
+        backend = MergingBackend(workers, progress) if workers else None
+        return fit(data, settings, None if valid is None else data.companion(valid), progress, backend=backend)
 
     return call
 

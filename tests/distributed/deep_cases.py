@@ -8,10 +8,10 @@ import pytest
 import torch.distributed as group
 from support import QUICK, clicks
 
-from fieldwise.distributed.deep import DeepSite, Peers
+from fieldwise.distributed.deep.solver import AllReduceBackend, Peers
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.labelled import Labelled
-from fieldwise.training.fit import HERE, fit
+from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
 
@@ -24,8 +24,8 @@ def join(store, ranks):
 
 def fit_here(table, valid, settings):
     data = Labelled.of(table, "clicked")
-    site = DeepSite(Peers(1), QUIET, "cpu") if group.is_initialized() else HERE
-    return fit(data, settings, None if valid is None else data.companion(valid), site=site)
+    backend = AllReduceBackend(Peers(1), QUIET, "cpu") if group.is_initialized() else None
+    return fit(data, settings, None if valid is None else data.companion(valid), backend=backend)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_a_step_on_all_rows_is_one_machines(both, model, n_rows):
     """With two rows, a worker has none."""
     table = clicks(200).sort("clicked")[:: 199 if n_rows == 2 else 1]
     options = {"batch_size": 1000, "batch_norm": False, "hidden_units": [8]}
-    alone, shared = both(table, clicks(50, 1), model=model, dropout=0.0, options=options)
+    alone, shared = both(table, clicks(50, 1), model=model, dropout=0.0, **options)
     batch = next(alone.batches(table))
     np.testing.assert_allclose(shared[0].predict(batch), alone.predict(batch), atol=1e-4)
     assert shared[0].history == [pytest.approx(record, abs=1e-4) for record in alone.history]
@@ -65,7 +65,7 @@ def test_a_mistake_on_one_worker_is_raised_on_all(both):
 
 def test_workers_agree_and_learn_as_well_as_one_machine(both):
     options = {"batch_size": 128, "hidden_units": [16]}
-    alone, shared = both(clicks(3001), clicks(2000, 1), model="deepfm", max_epochs=6, options=options)
+    alone, shared = both(clicks(3001), clicks(2000, 1), model="deepfm", max_epochs=6, **options)
     for model in shared[1:]:
         np.testing.assert_equal(model.scorer.state(), shared[0].scorer.state())
     assert shared[0].history[-1]["valid_loss"] < min(alone.history[-1]["valid_loss"] + 0.01, 0.55)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldwise.distributed.parts import split_table
-from fieldwise.distributed.rounds import round_ends, rows_by_round
+from fieldwise.distributed.sgd.rounds import round_ends, rows_by_round
 from fieldwise.rows import Rows
 from fieldwise.tables.sources import open_table
 from fieldwise.training.data import dataset

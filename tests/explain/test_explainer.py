@@ -13,7 +13,7 @@ import fieldwise as fw
 from fieldwise.explain import shapley
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.foreign import Foreign
-from fieldwise.models.scorer import Link
+from fieldwise.objectives.links import Link
 from fieldwise.rows import side_by_side
 
 ESTIMATORS = [fw.FMClassifier, fw.FMRegressor, fw.FFMClassifier, fw.FFMRegressor]

@@ -17,7 +17,7 @@ import fieldwise as fw
 from fieldwise.features.kinds import TIME_PARTS
 from fieldwise.interop.onnx_export import graph
 from fieldwise.models.factorization import Factorization
-from fieldwise.models.scorer import Link
+from fieldwise.objectives.links import Link
 
 
 def table(n_rows=300, seed=0):

@@ -10,10 +10,10 @@ from support import brute_force, clicks
 import fieldwise as fw
 from fieldwise.features.labelled import Labelled
 from fieldwise.training import registry
+from fieldwise.training.backend import Backend
 from fieldwise.training.data.dataset import Store
-from fieldwise.training.data.problem import prepare
 from fieldwise.training.progress import QUIET
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import Resolved
 from fieldwise.training.solvers.sgd import ffm
 
 RATE = 1e-3
@@ -38,8 +38,8 @@ def test_a_step_follows_the_gradient_of_the_objective(model, k, task, with_lists
     monkeypatch.setattr(ffm, "_FIELDS_PER_GROUP", 6)
     columns = {"seen": fw.Sequence(vocabulary="c3")} if with_lists else None
     steps = {"solver": "sgd", "learning_rate": RATE, "l2": 0.3, "linear_l2": 0.7, "dropout": 0.0}
-    settings = Settings(model=model, task=task, n_factors=k, columns=columns, **steps)
-    problem = prepare(Labelled.of(wide_table(with_lists), "y", "weight"), None, settings, Store(), QUIET)
+    settings = Resolved(model=model, task=task, n_factors=k, columns=columns, **steps)
+    problem = Backend().read(Labelled.of(wide_table(with_lists), "y", "weight"), None, settings, Store())
     solver, rng, chunk = (
         registry.solver_class(settings)(problem, settings),
         np.random.default_rng(1),
@@ -98,9 +98,9 @@ def test_groups_of_an_encoded_matrix_are_whole_columns(seed):
     sizes = rng.integers(2, 40, 39)
     features = np.cumsum(sizes) - sizes + rng.integers(0, sizes, (n_rows, 39))
     matrix = scipy.sparse.csr_array((np.ones(features.size), features.ravel(), np.arange(n_rows + 1) * 39))
-    settings = Settings(model="fm", solver="adagrad", n_factors=4, learning_rate=RATE, l2=0.3, early_stopping=False)
+    settings = Resolved(model="fm", solver="adagrad", n_factors=4, learning_rate=RATE, l2=0.3, early_stopping=False)
     data = Labelled.of(matrix, np.arange(n_rows) % 2, rng.uniform(0.5, 2, n_rows))
-    problem = prepare(data, None, settings, Store(), QUIET)
+    problem = Backend().read(data, None, settings, Store())
     _, cuts = registry.solver_class(settings)(problem, settings)._grouped(problem.train.whole.rows)
     lengths = np.diff(cuts)
     assert lengths.shape[1] == 4 and lengths.min() >= 8

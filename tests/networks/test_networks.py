@@ -12,10 +12,11 @@ from fieldwise.errors import FieldwiseError
 from fieldwise.models import network as scoring
 from fieldwise.models.network import NetworkScorer
 from fieldwise.networks.architecture import Architecture
+from fieldwise.networks.bodies import BODIES
 from fieldwise.networks.embedding import Fields
 from fieldwise.networks.entries import TensorRows
 from fieldwise.networks.layers import Dropout
-from fieldwise.networks.network import BODIES, Network
+from fieldwise.networks.network import Network
 from fieldwise.networks.runtime import seeded
 from fieldwise.rows import Rows, offsets_of
 from fieldwise.training.solvers.deep.starts import factorization_of

@@ -17,7 +17,7 @@ from fieldwise.estimators.loading import estimator_of
 from fieldwise.interop.importing import import_model
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
-from fieldwise.models.scorer import Link
+from fieldwise.objectives.links import Link
 from fieldwise.rows import Rows
 from fieldwise.serving import ranking
 from fieldwise.serving.scoring import score_rows

@@ -7,16 +7,15 @@ from support import QUICK, clicks, entries
 
 import fieldwise as fw
 from fieldwise.features.labelled import Labelled
+from fieldwise.training.backend import Backend
 from fieldwise.training.data.dataset import Store
-from fieldwise.training.data.problem import prepare
-from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Settings
 
 
 def split_targets(table, **settings):
     """The targets, as given, of the rows to train on and of those held out."""
     with closing(Store()) as store:
-        problem = prepare(Labelled.of(table, "y"), None, Settings(task="regression", **settings), store, QUIET)
+        problem = Backend().read(Labelled.of(table, "y"), None, Settings(task="regression", **settings), store)
         scaling = problem.scaling
         return [
             np.round(part.whole.targets * scaling.spread + scaling.center) for part in (problem.train, problem.valid)

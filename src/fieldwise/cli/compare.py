@@ -3,14 +3,14 @@
 import sys
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import polars as pl
-from cyclopts import Parameter
 from rich.filesize import decimal
 
 from fieldwise.cli import config as configs
-from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output, given
+from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, check_output, given
+from fieldwise.cli.settings import CompareFlags, values_of
 from fieldwise.console import ConsoleProgress, console_on, plain, table_of
 from fieldwise.evaluation.comparison.compare import compare
 from fieldwise.features.labelled import Labelled
@@ -21,12 +21,12 @@ def _interval(line: dict[str, Any], name: str) -> str:
     value, margin = line[name], line[f"{name}_margin"]
     if value is None:
         return "-"
-    form = "#.5g" if name in ("rmse", "mae") or ("rmse" in line and name == "gap") else ".4f"
+    form = ".4f" if "auc" in line else "#.5g"  # The others are in the target's units, of any size.
     return f"{value:{form}}" + ("" if margin is None else f" ± {margin:{form.replace('5', '2')}}")
 
 
 def _print_table(table: pl.DataFrame) -> None:
-    loss, second = ("rmse", "mae") if "rmse" in table.columns else ("logloss", "auc")
+    loss, second = (name for name in table.columns if f"{name}_margin" in table.columns and name != "gap")
     lines = [
         (
             line["model"],
@@ -54,16 +54,11 @@ def run(
     models: Names = None,
     tune: int = 0,
     test: str | None = None,
-    task: Literal["classification", "regression"] | None = None,
-    positive: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     weight: str | None = None,
     trials: str | None = None,
-    validation_time: str | None = None,
-    validation_group: str | None = None,
     json: bool = False,
-    threads: Threads = None,
-    seed: int | None = None,
     config: Path | None = None,
+    flags: CompareFlags | None = None,
     reading: Reading = DEFAULT_READING,
 ) -> None:
     """Train several kinds of model on the same rows, measure them on others, and keep the best.
@@ -83,43 +78,23 @@ def run(
     test
         A file of rows to measure on. By default a fifth of the rows are held out, and the best model is then
         fitted again on all rows.
-    task
-        By default, a target of two values is classification, and other numbers are regression.
-    positive
-        The label whose probability is predicted; by default the later in order.
     weight
         A column of row weights.
     trials
         A column such as impressions, of which the target counts the positives.
-    validation_time
-        Hold out the latest rows by this column.
-    validation_group
-        Hold out whole groups by this column.
     json
         Print JSON.
-    seed
-        By default 0.
     config
         A TOML file of settings and column kinds, as for train. Each model takes the settings that it has.
     """
-    flags = {
-        "target": target,
-        "task": task,
-        "positive": positive,
-        "weight": weight,
-        "trials": trials,
-        "validation_time": validation_time,
-        "validation_group": validation_group,
-        "n_jobs": threads,
-        "random_state": seed,
-    }
-    chosen = (configs.read_config(config) if config else {}) | given(flags)
+    chosen = configs.read_config(config) if config else {}
+    chosen |= given({"target": target, "weight": weight, "trials": trials}) | values_of(flags)
     check_output(output, [*files, *filter(None, [test, config])])
-    settings, how = configs.settings_from(chosen), configs.picked(chosen, configs.READING)
+    settings, how = configs.picked(chosen, configs.SETTINGS), configs.picked(chosen, configs.READING)
     data = Labelled.of(reading.files(files, how), chosen.get("target"), chosen.get("weight"), chosen.get("trials"))
-    held_out = data.companion(Layout.of(data.given, data.columns).open(reading.files([test], how))) if test else None
+    held_out = data.companion(Layout.of(data).open(reading.files([test], how))) if test else None
     with ConsoleProgress() as progress:
-        table, best = compare(data, settings, held_out, models, tune, progress, chosen.get("positive"), bool(output))
+        table, best = compare(data, settings, held_out, models, tune, progress, bool(output))
     if output:
         best.save(output)
     if json:

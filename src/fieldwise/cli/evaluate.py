@@ -7,9 +7,9 @@ from pathlib import Path
 from fieldwise.cli.options import DEFAULT_READING, Reading, Threads
 from fieldwise.console import console_on, table_of
 from fieldwise.errors import FieldwiseError
-from fieldwise.evaluation.outcomes import evaluate, labelled_for
+from fieldwise.evaluation.outcomes import evaluate
+from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
-from fieldwise.training.settings import thread_count
 
 
 def run(
@@ -61,7 +61,7 @@ def run(
             raise FieldwiseError("--weight, --trials, --by and --user do not apply to a ranking model. Remove them.")
         result = evaluate_ranker(fitted, reading.files(files), top, thread_count(threads), per_row, target)
     else:
-        data = labelled_for(fitted, reading.files(files), target, weight, trials)
+        data = fitted.labelled(reading.files(files), target, weight, trials)
         result = evaluate(fitted, data, by, user, thread_count(threads))
     if json:
         print(dumps(result))

@@ -5,9 +5,9 @@ from typing import Literal
 
 from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output
 from fieldwise.explain.explainer import Explainer
+from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
 from fieldwise.tables.output import write_frames
-from fieldwise.training.settings import thread_count
 
 
 def run(

@@ -6,8 +6,8 @@ from pathlib import Path
 from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
 from fieldwise.errors import printable
 from fieldwise.interop.exporting import Format, export
+from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
-from fieldwise.training.settings import thread_count
 
 
 def run(

@@ -5,9 +5,9 @@ from pathlib import Path
 from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output
 from fieldwise.errors import FieldwiseError
 from fieldwise.evaluation.predictions import PredictionTable
+from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
 from fieldwise.tables.output import write_frames
-from fieldwise.training.settings import thread_count
 
 
 def run(

@@ -7,12 +7,12 @@ from cyclopts import Parameter
 
 from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output
 from fieldwise.errors import FieldwiseError, listed, quoted, warn
+from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
 from fieldwise.recommend.lists import recommend_in_blocks
 from fieldwise.recommend.recommender import recommender_of
 from fieldwise.recommend.vectors import similar_items
 from fieldwise.tables.output import write_frames
-from fieldwise.training.settings import thread_count
 
 
 def _context(pairs: list[str]) -> dict[str, str]:

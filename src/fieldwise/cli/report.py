@@ -6,10 +6,9 @@ from typing import Any
 
 from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
 from fieldwise.errors import FieldwiseError, printable
-from fieldwise.evaluation.outcomes import labelled_for
 from fieldwise.files import replacing
+from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
-from fieldwise.training.settings import thread_count
 
 
 def run(
@@ -47,7 +46,7 @@ def run(
     fitted = Model.load(model)
     data: Any = reading.files(files)
     if fitted.target.task != "ranking":
-        data = labelled_for(fitted, data, target, weight, trials)
+        data = fitted.labelled(data, target, weight, trials)
     elif target or weight or trials:
         raise FieldwiseError("A ranking model is measured on its own user and item columns. Remove the other flags.")
     data_name = Path(files[0]).name + (f" and {len(files) - 1:,} more" if files[1:] else "")

@@ -6,19 +6,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from fieldwise.console import console_on, table_of
-from fieldwise.errors import quoted
 from fieldwise.models.model import Model
-
-
-def _goal(model: Model) -> str:
-    target = model.target
-    if target.task == "ranking":
-        return f"which {quoted(model.settings['item'])} each {quoted(model.settings['user'])} chooses"
-    if target.trials:
-        return f"the rate of {quoted(target.name)} in {quoted(target.trials)}"
-    if target.labels:
-        return f"the probability that {quoted(target.name)} is {quoted(target.labels[1])}"
-    return quoted(target.name)
 
 
 def _quality(model: Model) -> list[tuple[str, str]]:
@@ -35,10 +23,9 @@ def _quality(model: Model) -> list[tuple[str, str]]:
     loss, baseline = summary["loss"], summary["baseline_loss"]
     rows = f"{summary['n_valid_rows']:,} validation rows" if summary["n_valid_rows"] else "the training rows"
     gain = f" ({abs(1 - loss / baseline):.1%} {'better' if loss <= baseline else 'worse'})" if baseline else ""
-    name = "rmse" if model.target.task == "regression" else "logloss"
     return [
         trained,
-        (name, f"{loss:#.5g} on {rows}, against {baseline:#.5g} for a constant{gain}"),
+        (model.objective.loss_metric, f"{loss:#.5g} on {rows}, against {baseline:#.5g} for a constant{gain}"),
     ]
 
 
@@ -48,7 +35,7 @@ def print_summary(model: Model, path: Path, seconds: float | None = None) -> Non
     sizes = "{:,} fields, {:,} features, {:,} parameters".format(*counts)
     lines = [
         ("model", f"{model.settings['model']} for {model.target.task}: {sizes}"),
-        ("predicts", _goal(model)),
+        ("predicts", model.goal()),
         ("settings", ", ".join(f"{name}={value}" for name, value in model.chosen.items())),
         *_quality(model),
         ("saved to" if seconds else "file", f"{path} ({decimal(path.expanduser().stat().st_size)}){took}"),

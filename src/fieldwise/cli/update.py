@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
 from fieldwise.console import ConsoleProgress
-from fieldwise.evaluation.outcomes import labelled_for
 from fieldwise.models.model import Model
 from fieldwise.training import fit
 
@@ -51,7 +50,7 @@ def run(
     started = time.perf_counter()
     check_output(output, files)
     old = Model.load(model)
-    data = labelled_for(old, reading.files(files), target, weight or old.target.weight, trials)
+    data = old.labelled(reading.files(files), target, weight or old.target.weight, trials)
     with ConsoleProgress() as progress:
         new = fit.update(
             old, data, forget_after, progress, max_epochs=epochs, learning_rate=learning_rate, n_jobs=threads

@@ -12,7 +12,7 @@ from typing import Any
 
 from fieldwise.distributed.shard import WorkerLost
 from fieldwise.errors import FieldwiseError, needing, quoted
-from fieldwise.training.settings import thread_count
+from fieldwise.limits import thread_count
 
 with needing("ray"):
     import ray

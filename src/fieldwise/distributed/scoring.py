@@ -14,11 +14,11 @@ from fieldwise.distributed.dispatch import check_workers
 from fieldwise.errors import FieldwiseError
 from fieldwise.evaluation.predictions import PredictionTable
 from fieldwise.files import check_writable
+from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
 from fieldwise.tables.output import write_frames
 from fieldwise.tables.sources import Files, PathLike, open_files
 from fieldwise.tables.table import Table
-from fieldwise.training.settings import thread_count
 
 _WRITTEN_AS_READ = (".parquet", ".csv", ".csv.gz")
 
@@ -71,11 +71,39 @@ def predict_files(
     ray_address: str | None = None,
     n_jobs: int | None = None,
 ) -> list[Path]:
-    """Score each of `files` with the model file `model`, into a file of the same name in `folder`.
+    """Score many files, each into a file of the same name in another folder.
 
-    Each has what the predict command writes: the columns `keep`, "prediction", and for an `interval` its ends.
-    With `workers`, that many Ray workers share the files, on the cluster at `ray_address` or else a local one.
-    Returns the paths written, in the order of the inputs.
+    Parameters
+    ----------
+    model : str or path
+        A model file.
+    files : path, glob, list of paths or Files
+        The rows to score.
+    folder : str or path
+        Where to write. Each file has what the predict command writes.
+    keep : list of str, default=()
+        Columns to copy beside "prediction".
+    interval : float, default=None
+        Add "lower" and "upper", between which the target lies with this chance.
+    workers : int, default=None
+        Share the files among this many Ray workers.
+    ray_address : str, default=None
+        The Ray cluster for the workers. By default a local one is started.
+    n_jobs : int, default=None
+        The number of threads; by default all.
+
+    Returns
+    -------
+    list of Path
+        The files written, in the order of the inputs.
+
+    Examples
+    --------
+    >>> import fieldwise as fw, polars as pl
+    >>> pl.DataFrame({"city": ["Oslo", "Lima"] * 10, "sales": [1.0, 3.0] * 10}).write_csv("monday.csv")
+    >>> fw.FMRegressor(4).fit("monday.csv", "sales").save("sales.fw")
+    >>> [path.name for path in fw.predict_files("sales.fw", "mon*.csv", "scores")]
+    ['monday.csv']
     """
     columns = PredictionTable([keep] if isinstance(keep, str) else list(keep), interval)
     check_workers(workers, ray_address)

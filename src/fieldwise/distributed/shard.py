@@ -9,31 +9,37 @@ import warnings
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fieldwise.distributed.replica import Patch, Replica, replica_of
-from fieldwise.distributed.rounds import rows_by_round
+from fieldwise.distributed.sgd.replica import Patch, Replica, replica_of
+from fieldwise.distributed.sgd.rounds import rows_by_round
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
-from fieldwise.features.target import LabelSurvey, Target
+from fieldwise.features.target import Target
 from fieldwise.features.vocabulary import Growth
 from fieldwise.kernels.team import run_each
 from fieldwise.models.model import Model
+from fieldwise.objectives import Objective
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
 from fieldwise.training import registry
+from fieldwise.training.backend import Backend, background_of
+from fieldwise.training.data import interactions
 from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
-from fieldwise.training.data.problem import Problem, Totals
+from fieldwise.training.data.passes import Observers, Passes, columns_observed
+from fieldwise.training.data.problem import Problem
+from fieldwise.training.data.scaling import Totals
 from fieldwise.training.data.splits import Split
-from fieldwise.training.fit import HERE
 from fieldwise.training.progress import QUIET
-from fieldwise.training.settings import Settings
-from fieldwise.training.solvers.base import total_loss
+from fieldwise.training.settings import Resolved, Settings, Stream
+from fieldwise.training.solvers.base import summed_loss
 from fieldwise.training.solvers.sgd.solver import GradientSolver
+from fieldwise.training.tuning import search
+from fieldwise.training.tuning.choice import Choice
 
-Observers = list[LabelSurvey | Split]
+S = TypeVar("S", bound=Settings)
 
 
 class WorkerLost(Exception):
@@ -45,7 +51,7 @@ class PlacedPiece(Piece):
     worker: int
 
 
-Encoded = tuple[list[PlacedPiece], list[PlacedPiece], Totals, bytes]  # kept, held out, their totals and a digest
+EncodedPart = tuple[list[PlacedPiece], list[PlacedPiece], Totals, bytes]  # kept, held out, their totals and a digest
 
 
 @dataclass(frozen=True)
@@ -69,14 +75,14 @@ class Counted(Dataset):
         return iter(())
 
 
-class _Own(Dataset):
+class _MaybeEmpty(Dataset):
     """A worker's rows, of which there may be none."""
 
     def chunks(self, rng: np.random.Generator | None = None) -> Iterator[Examples]:
         return super().chunks(rng) if self.pieces else iter(())
 
 
-def gradient_solver(problem: Problem, settings: Settings) -> GradientSolver:
+def gradient_solver(problem: Problem, settings: Resolved) -> GradientSolver:
     solver = registry.solver_class(settings)(problem, settings)
     assert isinstance(solver, GradientSolver)
     return solver
@@ -86,28 +92,27 @@ class Shard:
     def __init__(self, worker: int, n_workers: int, n_threads: int) -> None:
         self.worker, self.n_workers, self.n_threads = worker, n_workers, n_threads
         self._store = Store()
-        self._encoded: list[Encoded] = []
+        self._encoded: list[EncodedPart] = []
         self._replica: Replica | None = None
 
-    def _own(self, settings: Settings) -> Settings:
+    def _with_own_threads(self, settings: S) -> S:
         return replace(settings, n_jobs=self.n_threads)
 
     def plan(self, data: Labelled, settings: Settings) -> tuple[Encoder, list[Warning | str]]:
         """The encoder for the whole table, from its first rows, and the warnings that the driver should give."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            return HERE.plan(data, self._own(settings)), [warning.message for warning in caught]
+            return Backend().plan(data, self._with_own_threads(settings)), [warning.message for warning in caught]
 
     def observe(
         self, data: Labelled, encoder: Encoder, observers: Observers, growth: Growth, of_pairs: bool
     ) -> tuple[list[Any], int]:
         """Copies of the coders or pairs, and then of the observers, that have seen these rows; and their number."""
         encoder, observers, n_rows = deepcopy(encoder), deepcopy(observers), 0
-        also = [name for observer in observers if isinstance(observer, Split) for name in observer.columns]
 
         def read(names: list[str]) -> Iterator[Batch]:
             nonlocal n_rows
-            for batch in data.batches([*names, *also]):
+            for batch in data.batches([*names, *columns_observed(observers)]):
                 for observer in observers:
                     observer.observe(batch)
                 n_rows += len(batch)
@@ -118,13 +123,13 @@ class Shard:
 
     def encode(
         self, data: Labelled, table: int, encoder: Encoder, target: Target, split: Split | None, settings: Settings
-    ) -> Encoded:
+    ) -> EncodedPart:
         """Keep the fit's table of that number, once. A replacement makes the same pieces from the same calls."""
         if table > len(self._encoded):
             raise WorkerLost
         if table == len(self._encoded):
-            *parts, totals = HERE.encode(
-                deepcopy(encoder), data, target, self._store, deepcopy(split), self._own(settings), QUIET
+            *parts, totals = Passes().encode(
+                deepcopy(encoder), data, target, self._store, deepcopy(split), self._with_own_threads(settings)
             )
             kept, held = ([PlacedPiece(**asdict(piece), worker=self.worker) for piece in part] for part in parts)
             self._encoded.append((kept, held, totals, self._store.digest.digest()))
@@ -134,12 +139,12 @@ class Shard:
         if not {piece for kept, held, _, _ in self._encoded for piece in kept + held}.issuperset(holding.pieces):
             raise WorkerLost
         self._store.rescale = holding.rescale
-        return _Own(self._store, holding.pieces)
+        return _MaybeEmpty(self._store, holding.pieces)
 
     def examples(self, holding: Holding) -> list[Examples]:
         return list(self.dataset(holding).chunks())
 
-    def choose(self, problem: Problem, settings: Settings, *samples: list[Examples]) -> dict[str, Any]:
+    def choose(self, problem: Problem, settings: Settings, *samples: list[Examples]) -> Choice:
         """Settings that suit every worker's sample of its training rows, and then of its validation rows."""
         store = Store()
         train, valid = (
@@ -149,19 +154,19 @@ class Shard:
         problem = replace(
             deepcopy(problem), train=Dataset(store, train), valid=Dataset(store, valid) if valid else None
         )
-        return HERE.choose(problem, self._own(settings), QUIET)
+        return search.choose(problem, self._with_own_threads(settings), QUIET)
 
     def counts(self, holding: Holding, n_features: int, n_fields: int) -> np.ndarray:
         return self.dataset(holding).counts(n_features, n_fields)
 
-    def constant_loss(self, holding: Holding, mean: float, is_regression: bool) -> np.ndarray:
-        return summed_loss(self.dataset(holding), lambda _: np.array(mean), is_regression)
+    def constant_loss(self, holding: Holding, mean: float, objective: Objective) -> np.ndarray:
+        return summed_loss(self.dataset(holding), objective, lambda _: np.array(mean))
 
     def background(self, holding: Holding, settings: Settings) -> Rows | None:
-        return HERE.background(self.dataset(holding), settings) if holding.pieces else None
+        return background_of(self.dataset(holding), settings) if holding.pieces else None
 
     def remember(self, model: Model, data: Labelled) -> dict[str, Any]:
-        return HERE.remember(deepcopy(model), data).extras
+        return interactions.remember(deepcopy(model), data).extras
 
     @property
     def replica(self) -> Replica:
@@ -170,18 +175,18 @@ class Shard:
         return self._replica
 
     def start(
-        self, train: Holding, valid: Holding, problem: Problem, settings: Settings, state: dict[str, Any] | None
+        self, train: Holding, valid: Holding, problem: Problem, settings: Resolved, state: dict[str, Any] | None
     ) -> None:
         """Take up the parameters in `state`, or those that every solver starts with."""
         self._replica = None  # freed before its successor is made
         self._train, self._valid = self.dataset(train), self.dataset(valid)
-        solver = gradient_solver(problem, self._own(settings))
+        solver = gradient_solver(problem, self._with_own_threads(settings))
         if state:
             solver.restore(state)
         self._replica = replica_of(solver, self._train, self.worker, self.n_workers)
 
     def start_epoch(self, number: int, ends: np.ndarray) -> None:
-        self._rng = self.replica.solver.settings.random(4, number, self.worker)
+        self._rng = self.replica.solver.settings.random(Stream.EPOCH, number, self.worker)
         self._rounds = zip(rows_by_round(self._train, ends, self._rng), np.diff(ends), ends[1:] == 1, strict=True)
         self._loss = np.zeros(2)
 
@@ -207,21 +212,7 @@ class Shard:
 
     def validate(self) -> np.ndarray:
         solver = self.replica.solver
-        return summed_loss(self._valid, solver.predict, solver.problem.is_regression)
+        return summed_loss(self._valid, solver.problem.objective, solver.predict)
 
     def state(self) -> dict[str, Any]:
         return self.replica.solver.state()
-
-
-def summed_loss(dataset: Dataset, predict: Callable[[Rows], np.ndarray], is_regression: bool) -> np.ndarray:
-    """The rows' total loss and their total weight, which can be added across workers."""
-    sums = np.zeros(2)
-    for chunk in dataset.chunks():
-        loss = total_loss(predict(chunk.rows), chunk.targets, chunk.weights, is_regression)
-        sums += loss, chunk.weights.sum(dtype=float)
-    return sums
-
-
-def mean_loss(sums: list[np.ndarray]) -> float:
-    loss, weight = sum(sums, np.zeros(2))
-    return float(loss / (weight or 1))

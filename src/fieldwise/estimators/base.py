@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,18 +14,23 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from fieldwise.console import ConsoleProgress
+from fieldwise.distributed.dispatch import fit_anywhere
+from fieldwise.estimators.inputs import flat_targets, other_rows
 from fieldwise.features.kinds import kinds_from
+from fieldwise.features.labelled import Labelled
+from fieldwise.features.target import Target
+from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
 from fieldwise.serving.scoring import score_if_records
-from fieldwise.training import checkpoints
+from fieldwise.training import checkpoints, fit
 from fieldwise.training.progress import QUIET, Progress
-from fieldwise.training.settings import Settings, thread_count
+from fieldwise.training.settings import Settings
 
-_SETTINGS = {field.name for field in fields(Settings)}
+_CHANGE_BETWEEN_UPDATES = ("learning_rate", "l2", "linear_l2", "dropout", "n_jobs")
 
 
 class Estimator(BaseEstimator):
-    """A parameter is the setting of the same name, or else one of the settings' options."""
+    """Each parameter but `verbose` is the setting of the same name."""
 
     _model_name: ClassVar[str]
     _task: ClassVar[str]
@@ -34,11 +38,12 @@ class Estimator(BaseEstimator):
     n_jobs: int | None
     verbose: bool
 
-    def _settings(self, **changes: Any) -> Settings:
+    def _setting_values(self) -> dict[str, Any]:
         parameters = {name: value for name, value in self.get_params(deep=False).items() if name != "verbose"}
-        options = {name: parameters.pop(name) for name in sorted(parameters.keys() - _SETTINGS)}
-        own: dict[str, Any] = {"model": self._model_name, "task": self._task, "options": options}
-        return Settings(**own | parameters | changes)
+        return {"model": self._model_name, "task": self._task} | parameters
+
+    def _settings(self, **changes: Any) -> Settings:
+        return fit.checked(Settings(**self._setting_values() | changes))
 
     def _progress(self) -> AbstractContextManager[Progress]:
         return ConsoleProgress() if self.verbose else nullcontext(QUIET)
@@ -49,11 +54,34 @@ class Estimator(BaseEstimator):
             checkpoints.discard(Path(checkpoint))
         return self
 
+    def _fit(self, X: Any, y: Any, weights: Any, trials: Any, eval_set: Any) -> Self:
+        settings = self._settings()
+        data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target)
+        valid = None if eval_set is None else other_rows(eval_set, "eval_set", data)
+        with self._progress() as progress:
+            return self._keep(fit_anywhere(data, settings, valid, progress))
+
+    def _partial_fit(
+        self, X: Any, y: Any, weights: Any, trials: Any, forget_after: int | None, target: Target | None = None
+    ) -> Self:
+        with self._progress() as progress:
+            if self.__sklearn_is_fitted__():
+                data = self._model.labelled(X, flat_targets(y), weights, trials)
+                changes = {name: getattr(self, name, None) for name in _CHANGE_BETWEEN_UPDATES}
+                self._fitted = fit.update(self._model, data, forget_after, progress, **changes)
+            else:
+                settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None)
+                data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target)
+                self._fitted = fit.fit(data, settings, None, progress, target)
+        return self
+
     @classmethod
     def _around(cls, model: Model, **parameters: Any) -> Self:
         """An estimator with the settings that `model` was fitted with."""
-        given = model.settings | model.settings["options"] | {"columns": kinds_from(model.settings["columns"]) or None}
-        estimator = cls(**{name: given[name] for name in cls._get_param_names() if name in given} | parameters)
+        given = model.settings | {"columns": kinds_from(model.settings["columns"]) or None}
+        estimator = cls(
+            **{name: given[name] for name in cls._get_param_names() if given.get(name) is not None} | parameters
+        )
         estimator._fitted = model
         return estimator
 
@@ -84,11 +112,28 @@ class Estimator(BaseEstimator):
         return self._for_each_row(X, self._model.link.predict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the encoder and the parameters to one file, which `fieldwise.load` and the commands read."""
+        """Write the encoder and the parameters to one file, which `fieldwise.load` and the commands read.
+
+        Parameters
+        ----------
+        path : str or path
+            The file to write. One that is there is replaced only once the new one is whole.
+        """
         self._model.save(path)
 
     def encode(self, X: Any) -> pl.DataFrame:
-        """The entries that the model sees, one to a line: row, field, feature and value."""
+        """Show the entries that the model sees.
+
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths or Files
+            The rows. Columns are matched by name.
+
+        Returns
+        -------
+        polars.DataFrame
+            One line for each entry: "row", "field", "feature" and "value".
+        """
         encoder, n_rows = self._model.encoder, 0
         field_names, feature_names = (
             pl.Series(encoder.field_names),
@@ -107,6 +152,7 @@ class Estimator(BaseEstimator):
 
     @property
     def n_features_in_(self) -> int:
+        """The number of input columns."""
         layout = self._model.layout
         return layout.width or len(layout.inputs) or self._model.encoder.n_features
 
@@ -124,10 +170,12 @@ class Estimator(BaseEstimator):
 
     @property
     def field_names_(self) -> list[str]:
+        """The names of the fields that the columns became."""
         return self._model.encoder.field_names
 
     @property
     def feature_names_(self) -> list[str]:
+        """The name of each feature, such as "city=Oslo"."""
         return self._model.encoder.feature_names()
 
     @property
@@ -142,4 +190,5 @@ class Estimator(BaseEstimator):
 
     @property
     def n_iter_(self) -> int:
+        """The number of epochs in `history_`."""
         return len(self._model.history)

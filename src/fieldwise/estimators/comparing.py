@@ -4,36 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
 from fieldwise.console import ConsoleProgress
-from fieldwise.errors import FieldwiseError
+from fieldwise.estimators.inputs import flat_targets, other_rows
 from fieldwise.estimators.loading import estimator_of
-from fieldwise.estimators.supervised import flat_targets
 from fieldwise.evaluation.comparison import compare as comparison
 from fieldwise.features.labelled import Labelled
-from fieldwise.models.layout import Layout
 from fieldwise.training.progress import QUIET
-from fieldwise.training.settings import Settings
-
-_SETTINGS = {field.name for field in fields(Settings)} - {"model", "options"}
-_FOR_DEEP_MODELS = {"hidden_units", "batch_size", "batch_norm", "pooling", "device"}
+from fieldwise.training.settings import DECLARED
 
 
 @dataclass(frozen=True)
 class Comparison:
     table: pl.DataFrame  # a line for each model, the best first
     best: Any  # its fitted estimator
-
-
-def _test_rows(test_set: Any, data: Labelled) -> Labelled:
-    X, y, weights = (*test_set, None, None)[:3] if isinstance(test_set, tuple) else (test_set, None, None)
-    if y is None and data.target not in data.given.names:
-        raise FieldwiseError("test_set needs its own targets. Pass (X, y).")
-    return data.companion(Layout.of(data.given, data.columns).open(X), flat_targets(y), weights)
 
 
 def compare(
@@ -50,25 +38,46 @@ def compare(
 ) -> Comparison:
     """Train several kinds of model on the same rows, and measure them on others.
 
-    The result has a `table` of metrics with their 95% confidence intervals, times and sizes, and the `best`
-    model as a fitted estimator.
-
     Parameters
     ----------
-    X, y, sample_weight, trials : as for `fit`.
-    test_set : the rows to measure on: `(X, y)`, `(X, y, weights)`, or X alone if it has the named target.
+    X : frame, matrix, path, list of paths or Files
+        The rows.
+    y : str or array-like of shape (rows,), default=None
+        The target: a column's name, or a value for each row. libsvm and libffm text need none.
+    sample_weight : str or array-like of shape (rows,), default=None
+        How much each row counts: a column's name, or a value for each row.
+    test_set : tuple or table, default=None
+        The rows to measure on: `(X, y)`, `(X, y, weights)`, or X alone if it has the named target.
         By default a fifth of the rows are held out, and the best model is then fitted again on all rows.
-    models : by default "linear", "poly2", "fm", "ffm", "widedeep" and "deepfm".
-    tune : try this many further settings for each model, with Optuna.
-    verbose : show each model's result as it comes.
-    parameters : `task` ("classification" or "regression", by default from the target), and any of the estimators'
+    trials : str or array-like of shape (rows,), default=None
+        Each row's number of chances, such as impressions. `y` then counts the positives among them.
+    models : list of str, default=None
+        By default "linear", "poly2", "fm", "ffm", "widedeep" and "deepfm".
+    tune : int, default=0
+        Try this many further settings for each model, with Optuna.
+    verbose : bool, default=False
+        Show each model's result as it comes.
+    **parameters : dict
+        `task` ("classification" or "regression", by default from the target), and any of the estimators'
         parameters, such as `columns`, `validation_time` or `random_state`. Each model takes those that it has.
+
+    Returns
+    -------
+    Comparison
+        Its `table` has the metrics with their 95% confidence intervals, times and sizes, and its `best` is the best
+        model as a fitted estimator.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> rows = {"user": ["ann", "ann", "bo", "bo"] * 50, "ad": ["shoes", "hats"] * 100}
+    >>> fw.compare(rows, [1, 0, 0, 1] * 50, models=["linear", "fm"]).table["model"].to_list()
+    ['fm', 'linear']
     """
-    if unknown := sorted(parameters.keys() - _SETTINGS - _FOR_DEEP_MODELS):
+    if unknown := sorted(parameters.keys() - (DECLARED.keys() - {"model", "network"})):
         raise TypeError(f"compare() got an unexpected keyword argument {unknown[0]!r}")
-    options = {name: parameters.pop(name) for name in sorted(parameters.keys() & _FOR_DEEP_MODELS)}
-    settings, data = Settings(**parameters, options=options), Labelled.of(X, flat_targets(y), sample_weight, trials)
-    test = None if test_set is None else _test_rows(test_set, data)
+    data = Labelled.of(X, flat_targets(y), sample_weight, trials)
+    test = None if test_set is None else other_rows(test_set, "test_set", data)
     with ConsoleProgress() if verbose else nullcontext(QUIET) as progress:
-        table, model = comparison.compare(data, settings, test, models, tune, progress)
-    return Comparison(table, estimator_of(model).set_params(n_jobs=settings.n_jobs))
+        table, model = comparison.compare(data, parameters, test, models, tune, progress)
+    return Comparison(table, estimator_of(model).set_params(n_jobs=parameters.get("n_jobs")))

@@ -5,8 +5,7 @@ from typing import Any, Literal
 import polars as pl
 
 from fieldwise.estimators.base import Estimator
-from fieldwise.limits import require_memory
-from fieldwise.training.settings import thread_count
+from fieldwise.limits import require_memory, thread_count
 
 _BYTES_PER_LINE = 150  # with room to work on it
 
@@ -19,16 +18,25 @@ class Explains(Estimator):
         method: Literal["auto", "shapley", "terms", "gradients"] = "auto",
         top: int | None = None,
     ) -> pl.DataFrame:
-        """Split each row's raw score into named parts that add up to it, one to a line: row, part, value, contribution.
+        """Split each row's raw score into named parts that add up to it.
 
         The raw score is `decision_function` of a classifier, and `predict` of a regressor.
 
         Parameters
         ----------
-        method : "shapley" gives each column's exact Shapley value against a sample of the training rows, and
+        X : frame, matrix, path, list of paths or Files
+            The rows. Columns are matched by name.
+        method : {"auto", "shapley", "terms", "gradients"}, default="auto"
+            "shapley" gives each column's exact Shapley value against a sample of the training rows, and
             "terms" the model's own terms for columns and pairs of columns. Deep models have "gradients":
             integrated gradients by column, and a residual. "auto" is the first of these that the model has.
-        top : keep only this many of a row's parts, the largest, and add up the others as "<rest>".
+        top : int, default=None
+            Keep only this many of a row's parts, the largest, and add up the others as "<rest>".
+
+        Returns
+        -------
+        polars.DataFrame
+            One line for each part: "row", "part", "value" and "contribution".
         """
         from fieldwise.explain.explainer import Explainer
 

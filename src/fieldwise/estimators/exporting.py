@@ -6,18 +6,25 @@ from typing import Any
 
 from fieldwise.estimators.base import Estimator
 from fieldwise.interop.exporting import Format, export
-from fieldwise.training.settings import thread_count
+from fieldwise.limits import thread_count
 
 
 class Exports(Estimator):
     def export(
         self, path: str | os.PathLike[str], X: Any = None, y: Any = None, *, format: Format | None = None
     ) -> None:
-        """Write a file for other tools. Unless `format` is given, the ending of `path` says which.
+        """Write a file for other tools.
 
-        .onnx : the whole model, from raw columns to the prediction.
-        .parquet : each feature's weight and vector ("embeddings").
-        .libsvm, .libffm : the rows X as the model encodes them. `y` is a column's name or a value for each
-        row; by default it is the column that was the target in training.
+        Parameters
+        ----------
+        path : str or path
+            The file to write. A .onnx file has the whole model, from raw columns to the prediction. A .parquet file
+            has each feature's weight and vector. A .libsvm or .libffm file has the rows X as the model encodes them.
+        X : frame, matrix, path, list of paths or Files, default=None
+            For libsvm and libffm text: the rows to encode.
+        y : str or array-like of shape (rows,), default=None
+            The target: a column's name, or a value for each row. By default it is the column of training.
+        format : {"onnx", "embeddings", "libsvm", "libffm"}, default=None
+            What to write. By default the ending of `path` decides.
         """
         export(self._model, Path(path), X, y, format, thread_count(self.n_jobs))

@@ -3,29 +3,44 @@
 import os
 from typing import Any
 
-from fieldwise.estimators import factorization
+import fieldwise
+from fieldwise.errors import FieldwiseError
 from fieldwise.models.model import Model
-from fieldwise.training.settings import FACTORIZATIONS
+from fieldwise.training import registry
+
+_NAME_ENDINGS = {"classification": "Classifier", "regression": "Regressor", "ranking": "Ranker"}
 
 
 def estimator_of(model: Model, network: Any = None) -> Any:
-    name, is_regression = model.settings["model"], model.target.task == "regression"
-    if model.target.task == "ranking":
-        from fieldwise.estimators.ranking import FMRanker
-
-        return FMRanker._around(model)
-    if name not in FACTORIZATIONS:
-        from fieldwise.estimators.deep import deep_estimator_of
-
-        return deep_estimator_of(model, network)
-    if name == "ffm":
-        return (factorization.FFMRegressor if is_regression else factorization.FFMClassifier)._around(model)
-    return (factorization.FMRegressor if is_regression else factorization.FMClassifier)._around(model)
+    name, task = model.settings["model"], model.target.task
+    estimator_class = getattr(fieldwise, registry.spec_of(name, task).estimator + _NAME_ENDINGS[task])
+    if network is None:
+        return estimator_class._around(model)
+    if name != "custom":
+        raise FieldwiseError(f"This is a {name} model, which needs no class. Remove network=.")
+    return estimator_class._around(model, network)
 
 
 def load(path: str | os.PathLike[str], *, network: Any = None) -> Any:
-    """The fitted estimator in a file that `save` or `fieldwise train` wrote.
+    """Open a file that `save` or `fieldwise train` wrote.
 
-    Loading runs no code from the file, so a model of your own network needs its class as `network`.
+    Parameters
+    ----------
+    path : str or path
+        The model file.
+    network : torch.nn.Module class, default=None
+        The class of a model of your own network. It is not in the file, as loading runs no code from there.
+
+    Returns
+    -------
+    estimator
+        The fitted estimator of the model's kind.
+
+    Examples
+    --------
+    >>> import fieldwise as fw
+    >>> fw.FMRegressor(4).fit({"city": ["Oslo", "Lima"] * 10}, [1.0, 3.0] * 10).save("cities.fw")
+    >>> fw.load("cities.fw")
+    FMRegressor(n_factors=4)
     """
     return estimator_of(Model.load(path), network)

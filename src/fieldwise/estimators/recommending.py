@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from fieldwise.estimators.base import Estimator
-from fieldwise.training.settings import thread_count
+from fieldwise.limits import thread_count
 
 
 class Recommends(Estimator):
@@ -23,18 +23,31 @@ class Recommends(Estimator):
         user: str | None = None,
         item: str | None = None,
     ) -> pl.DataFrame:
-        """Each user's `top` unseen items, best first: the user, the item, "rank" and "score", the prediction.
+        """List each user's best items, leaving out those that they have seen.
 
         Parameters
         ----------
-        users : an id, several, or a table that may also hold user and context columns; by default all users.
-        context : values of context columns for all of them, such as `{"device": "phone"}`.
-        candidates : ids, or a table that may also describe the items; by default all items of training.
-        keep : columns of the candidates' table to copy, such as a title.
-        seen : rows that the model was not trained on. Their items are left out too, and an FM fits a vector
-            to them for each user that it does not know.
-        include_seen : leave nothing out.
-        user, item : the id columns, for a model that was fitted without them. `seen` is then its training rows.
+        users : id, list of ids or table, default=None
+            A table may also hold user and context columns. By default all users of training.
+        top : int, default=10
+            The length of each list.
+        context : dict, default=None
+            Values of context columns for all users, such as `{"device": "phone"}`.
+        candidates : list of ids or table, default=None
+            The items to choose from. A table may also describe them. By default all items of training.
+        keep : list of str, default=()
+            Columns of the candidates' table to copy, such as a title.
+        seen : table, default=None
+            Rows that the model was not trained on. An FM fits a vector to them for each user that it does not know.
+        include_seen : bool, default=False
+            Leave out neither the items of training nor those in `seen`.
+        user, item : str, default=None
+            The id columns, for a model that was fitted without them. `seen` is then its training rows.
+
+        Returns
+        -------
+        polars.DataFrame
+            The user, the item, "rank" and "score", which is the prediction. The best comes first.
         """
         from fieldwise.recommend.lists import recommend
 
@@ -59,7 +72,24 @@ class HasVectors(Estimator):
     def similar_items(
         self, items: Any = None, top: int = 10, *, candidates: Any = None, keep: Sequence[str] = ()
     ) -> pl.DataFrame:
-        """Each item's `top` nearest others: the item, "similar", "rank" and "score", their cosine."""
+        """List the items nearest to each item.
+
+        Parameters
+        ----------
+        items : id, list of ids or table, default=None
+            By default all items of training.
+        top : int, default=10
+            The length of each list.
+        candidates : list of ids or table, default=None
+            The items to choose from. A table may also describe them. By default all items of training.
+        keep : list of str, default=()
+            Columns of the candidates' table to copy, such as a title.
+
+        Returns
+        -------
+        polars.DataFrame
+            The item, "similar", "rank" and "score", which is the cosine of their vectors.
+        """
         from fieldwise.recommend.vectors import similar_items
 
         return similar_items(self._model, items, top, candidates, keep, thread_count(self.n_jobs))
@@ -67,13 +97,39 @@ class HasVectors(Estimator):
     def user_vectors(
         self, users: Any = None, *, context: Mapping[str, Any] | None = None, seen: Any = None
     ) -> pl.DataFrame:
-        """Each user and its "vector", whose inner product with an item's is the raw score."""
+        """Give users' vectors, whose inner product with an item's is the raw score.
+
+        Parameters
+        ----------
+        users : id, list of ids or table, default=None
+            A table may also hold user and context columns. By default all users of training.
+        context : dict, default=None
+            Values of context columns for all users, such as `{"device": "phone"}`.
+        seen : table, default=None
+            Rows that the model was not trained on. An FM fits a vector to them for each user that it does not know.
+
+        Returns
+        -------
+        polars.DataFrame
+            Each user and its "vector".
+        """
         from fieldwise.recommend.vectors import user_vectors
 
         return user_vectors(self._model, users, context, seen, thread_count(self.n_jobs))
 
     def item_vectors(self, items: Any = None) -> pl.DataFrame:
-        """Each item and its "vector", for an index that finds the largest inner products."""
+        """Give items' vectors, for an index that finds the largest inner products.
+
+        Parameters
+        ----------
+        items : id, list of ids or table, default=None
+            By default all items of training.
+
+        Returns
+        -------
+        polars.DataFrame
+            Each item and its "vector".
+        """
         from fieldwise.recommend.vectors import item_vectors
 
         return item_vectors(self._model, items, thread_count(self.n_jobs))

@@ -6,44 +6,19 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils.validation import column_or_1d
 
-from fieldwise.distributed.dispatch import fit_anywhere
 from fieldwise.errors import FieldwiseError
 from fieldwise.estimators.base import Estimator
 from fieldwise.estimators.explaining import Explains
 from fieldwise.estimators.exporting import Exports
+from fieldwise.estimators.inputs import flat_targets
+from fieldwise.estimators.parameters import RegressionParameters
 from fieldwise.estimators.recommending import Recommends
 from fieldwise.estimators.scoring import Ranks
-from fieldwise.evaluation.outcomes import evaluate, labelled_for
-from fieldwise.features.labelled import Labelled
+from fieldwise.evaluation.outcomes import evaluate
 from fieldwise.features.target import Target, as_label
-from fieldwise.models.layout import Layout
-from fieldwise.training import fit
-from fieldwise.training.settings import thread_count
-
-
-def flat_targets(y: Any) -> Any:
-    if y is None or isinstance(y, str):
-        return y
-    if not hasattr(y, "shape") and not hasattr(y, "__arrow_c_stream__") and not hasattr(y, "__arrow_c_array__"):
-        y = (
-            y
-            if isinstance(y, list | tuple) and not any(isinstance(value, list | tuple) for value in y[:1])
-            else np.asarray(y)
-        )
-    return column_or_1d(y, warn=True) if len(getattr(y, "shape", ())) > 1 else y
-
-
-def _validation_rows(eval_set: Any, train: Labelled) -> Labelled:
-    if isinstance(eval_set, list) and eval_set and isinstance(eval_set[0], tuple):
-        if len(eval_set) > 1:
-            raise FieldwiseError("eval_set takes one (X, y) pair. Pass only the one to stop on.")
-        eval_set = eval_set[0]
-    X, y, weights = (*eval_set, None, None)[:3] if isinstance(eval_set, tuple) else (eval_set, None, None)
-    if y is None and train.target not in train.given.names:
-        raise FieldwiseError("eval_set needs its own targets. Pass (X, y).")
-    return train.companion(Layout.of(train.given, train.columns).open(X), flat_targets(y), weights)
+from fieldwise.limits import thread_count
+from fieldwise.objectives import Binary
 
 
 class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
@@ -52,14 +27,26 @@ class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
     ) -> Self:
         """Learn the columns' encoding and the model.
 
-        X is a frame, a matrix, or one or more paths. `y`, `sample_weight` and `trials` are each a column's
-        name or a value for each row. With `trials`, such as impressions, `y` counts the positives among them.
-        `eval_set` is the rows to stop on: `(X, y)`, `(X, y, weights)`, or X alone if it has the named target.
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths or Files
+            The rows. Columns that `columns` does not declare are inferred.
+        y : str or array-like of shape (rows,), default=None
+            The target: a column's name, or a value for each row. libsvm and libffm text need none.
+        sample_weight : str or array-like of shape (rows,), default=None
+            How much each row counts: a column's name, or a value for each row.
+        eval_set : tuple or table, default=None
+            The rows to stop on: `(X, y)`, `(X, y, weights)`, or X alone if it has the named target.
+            By default some training rows are held out.
+        trials : str or array-like of shape (rows,), default=None
+            Each row's number of chances, such as impressions. `y` then counts the positives among them.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
-        settings, data = self._settings(), Labelled.of(X, flat_targets(y), sample_weight, trials)
-        valid = None if eval_set is None else _validation_rows(eval_set, data)
-        with self._progress() as progress:
-            return self._keep(fit_anywhere(data, settings, valid, progress))
+        return self._fit(X, y, sample_weight, trials, eval_set)
 
     def evaluate(
         self,
@@ -71,29 +58,30 @@ class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
         by: str | None = None,
         user: str | None = None,
     ) -> dict[str, Any]:
-        """Metrics by name, as `fieldwise evaluate --json` gives them. By default `y` is the training target's column.
+        """Measure the model on labelled rows.
 
-        The column `by` adds the metrics of each of its values, under "slices". The column `user` adds "user_auc".
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths or Files
+            The rows. Columns are matched by name.
+        y : str or array-like of shape (rows,), default=None
+            The target: a column's name, or a value for each row. By default it is the column of training.
+        sample_weight : str or array-like of shape (rows,), default=None
+            How much each row counts: a column's name, or a value for each row.
+        trials : str or array-like of shape (rows,), default=None
+            Each row's number of chances, such as impressions. `y` then counts the positives among them.
+        by : str, default=None
+            A column for each of whose values the metrics are also given, under "slices".
+        user : str, default=None
+            A column within whose values the AUC is averaged, as "user_auc".
+
+        Returns
+        -------
+        dict
+            The metrics by name, as `fieldwise evaluate --json` gives them.
         """
-        data = labelled_for(self._model, X, flat_targets(y), sample_weight, trials)
+        data = self._model.labelled(X, flat_targets(y), sample_weight, trials)
         return evaluate(self._model, data, by, user, thread_count(self.n_jobs))
-
-    def _partial_fit(
-        self, X: Any, y: Any, weights: Any, trials: Any, forget_after: int | None, target: Target | None
-    ) -> Self:
-        with self._progress() as progress:
-            if not self.__sklearn_is_fitted__():
-                settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None)
-                self._fitted = fit.fit(
-                    Labelled.of(X, flat_targets(y), weights, trials), settings, None, progress, target
-                )
-                return self
-            data = labelled_for(self._model, X, flat_targets(y), weights, trials)
-            changes = {
-                name: getattr(self, name, None) for name in ("learning_rate", "l2", "linear_l2", "dropout", "n_jobs")
-            }
-            self._fitted = fit.update(self._model, data, forget_after, progress, **changes)
-            return self
 
 
 class Classifier(ClassifierMixin, Supervised):
@@ -114,18 +102,33 @@ class Classifier(ClassifierMixin, Supervised):
         trials: Any = None,
         forget_after: int | None = None,
     ) -> Self:
-        """One more epoch, on these rows. New ids get features, and with `forget_after`, ids that this many
-        updates in a row have not had lose theirs. A first call whose rows have one label needs `classes`."""
-        target = None if classes is None else Target("y", self._task, tuple(np.unique(classes).tolist()))
+        """Learn from more rows, for one epoch. New ids get features of their own.
+
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths or Files
+            The rows. Columns are matched by name.
+        y : str or array-like of shape (rows,), default=None
+            The target: a column's name, or a value for each row. By default it is the column of training.
+        classes : array-like, default=None
+            All labels. A first call needs them if its rows lack one.
+        sample_weight : str or array-like of shape (rows,), default=None
+            How much each row counts: a column's name, or a value for each row.
+        trials : str or array-like of shape (rows,), default=None
+            Each row's number of chances, such as impressions. `y` then counts the positives among them.
+        forget_after : int, default=None
+            Drop the ids that this many updates in a row, this one included, have not had.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        target = None if classes is None else Target("y", Binary(), tuple(np.unique(classes).tolist()))
         if target and len(target.labels) != 2:
-            raise FieldwiseError(
-                f"Only binary classification is supported, but classes has {len(target.labels)} labels."
-            )
-        if (
-            target
-            and self.__sklearn_is_fitted__()
-            and set(map(as_label, target.labels)) != set(map(as_label, self.classes_))
-        ):
+            raise FieldwiseError(f"Only binary classification is supported, but classes has {len(target.labels)}.")
+        is_update = self.__sklearn_is_fitted__()
+        if target and is_update and set(map(as_label, target.labels)) != set(map(as_label, self.classes_)):
             raise FieldwiseError(f"classes={classes!r} is not the same as in the first call, {self.classes_!r}.")
         return self._partial_fit(X, y, sample_weight, trials, forget_after, target)
 
@@ -136,7 +139,18 @@ class Classifier(ClassifierMixin, Supervised):
         return np.array(labels, None if type(labels[0]) is type(labels[1]) else object)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each of `classes_`, of shape (rows, 2)."""
+        """Predict the probability of each label.
+
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths, Files, dict or list of dicts
+            The rows. Columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (rows, classes)
+            Its columns are in the order of `classes_`.
+        """
         positive = self._predictions(X)
         if len(positive) == 1:  # Stacking would take longer than scoring the row did.
             chance = positive.item()
@@ -144,20 +158,71 @@ class Classifier(ClassifierMixin, Supervised):
         return np.column_stack([1 - positive, positive])
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict the most probable label.
+
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths, Files, dict or list of dicts
+            The rows. Columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            One of `classes_` for each row.
+        """
         return self.classes_[(self._predictions(X) > 0.5).astype(int)]
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The raw score. Of a model with several draws: the log odds of their mean probability."""
+        """Give the raw score.
+
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths, Files, dict or list of dicts
+            The rows. Columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            The log odds of the later of `classes_`; after ALS, its probit.
+        """
         return self._for_each_row(X, self._model.link.decision)
 
 
-class Regressor(RegressorMixin, Supervised):
+class Regressor(RegressorMixin, Supervised, RegressionParameters):
     _task = "regression"
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, forget_after: int | None = None) -> Self:
-        """One more epoch, on these rows. New ids get features, and with `forget_after`, ids that this many
-        updates in a row have not had lose theirs."""
-        return self._partial_fit(X, y, sample_weight, None, forget_after, None)
+        """Learn from more rows, for one epoch. New ids get features of their own.
+
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths or Files
+            The rows. Columns are matched by name.
+        y : str or array-like of shape (rows,), default=None
+            The target: a column's name, or a value for each row. By default it is the column of training.
+        sample_weight : str or array-like of shape (rows,), default=None
+            How much each row counts: a column's name, or a value for each row.
+        forget_after : int, default=None
+            Drop the ids that this many updates in a row, this one included, have not had.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        return self._partial_fit(X, y, sample_weight, None, forget_after)
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict the target.
+
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths, Files, dict or list of dicts
+            The rows. Columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            The predictions.
+        """
         return self._predictions(X)

@@ -12,8 +12,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fieldwise.evaluation.outcomes import Outcomes
+from fieldwise.objectives import Objective
 
-_SUREST = 1e-15
+_STEP = 1e-6  # relative, for a derivative by finite differences
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,21 @@ def _auc(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> E
     return Estimate(of_positives.value, of_positives.influences + of_negatives.influences)
 
 
-def estimates(outcomes: Outcomes, task: str) -> dict[str, Estimate | None]:
-    """The task's loss, and then a second metric."""
-    predictions, targets, weights = outcomes.predictions, outcomes.targets, outcomes.weights
-    if task == "regression":
-        squares = _mean((predictions - targets) ** 2, weights)
-        root = squares.value**0.5
-        rmse = Estimate(root, squares.influences / (2 * root or 1))
-        return {"rmse": rmse, "mae": _mean(np.abs(predictions - targets), weights)}
-    chances = np.clip(predictions, _SUREST, 1 - _SUREST)
-    losses = -(targets * np.log(chances) + (1 - targets) * np.log1p(-chances))
-    return {"logloss": _mean(losses, weights), "auc": _auc(predictions, targets, weights)}
+def _loss(objective: Objective, predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Estimate:
+    """By the delta method, as what is reported may be a function of the mean loss, such as its root."""
+    mean = _mean(objective.losses(predictions, targets), weights)
+    below, value, above = (objective.reported(mean.value * (1 + step)) for step in (-_STEP, 0, _STEP))
+    return Estimate(value, mean.influences * (above - below) / (2 * _STEP * mean.value or 1))
+
+
+def _mae(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Estimate:
+    return _mean(np.abs(predictions - targets), weights)
+
+
+_ESTIMATORS = {"auc": _auc, "mae": _mae}
+
+
+def estimates(outcomes: Outcomes, objective: Objective) -> dict[str, Estimate | None]:
+    """Gives the objective's loss, and then its second metric."""
+    arrays, second = (outcomes.predictions, outcomes.targets, outcomes.weights), objective.second_metric
+    return {objective.loss_metric: _loss(objective, *arrays), second: _ESTIMATORS[second](*arrays)}

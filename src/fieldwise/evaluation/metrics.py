@@ -1,9 +1,11 @@
 """How good predictions are. A classification target is the share of a row's weight that is positive."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fieldwise.errors import warn
-from fieldwise.training.solvers.base import total_loss
+from fieldwise.objectives import Binary, Objective, SquaredError
 
 Metrics = dict[str, float | None]
 CALIBRATION_BINS = 10
@@ -37,29 +39,59 @@ def calibration_curve(
     return predicted[sizes > 0] / sizes[sizes > 0], observed[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0]
 
 
-def regression_metrics(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Metrics:
-    squared = total_loss(predictions, targets, weights, is_regression=True)
-    constant = total_loss(np.average(targets, weights=weights), targets, weights, is_regression=True)
-    return {
-        "rmse": float(np.sqrt(squared / weights.sum())),
-        "mae": float(np.average(np.abs(predictions - targets), weights=weights)),
-        "r2": 1 - squared / constant if np.ptp(targets) else None,
-    }
+def _auc(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float | None:
+    return grouped_auc(predictions, targets, weights, np.zeros(len(targets), np.int8))
 
 
-def classification_metrics(
-    predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray, users: np.ndarray | None = None
-) -> Metrics:
-    rate, loss = (np.average(targets, weights=weights), total_loss(predictions, targets, weights, is_regression=False))
+def _mae(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.average(np.abs(predictions - targets), weights=weights))
+
+
+def _loss_beside_constant(
+    objective: Objective, predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> float:
+    mean = np.average(targets, weights=weights)
+    return float(
+        (weights * objective.losses(predictions, targets)).sum() / (weights * objective.losses(mean, targets)).sum()
+    )
+
+
+def _r2(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float | None:
+    return 1 - _loss_beside_constant(SquaredError(), predictions, targets, weights) if np.ptp(targets) else None
+
+
+def _normalized_entropy(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float | None:
+    has_both_labels = 0 < np.average(targets, weights=weights) < 1
+    return _loss_beside_constant(Binary(), predictions, targets, weights) if has_both_labels else None
+
+
+def _calibration_ratio(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float | None:
+    observed = np.average(targets, weights=weights)
+    return float(np.average(predictions, weights=weights) / observed) if observed else None
+
+
+def _calibration_error(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
     predicted, observed, sizes = calibration_curve(predictions, targets, weights)
-    metrics = {
-        "auc": grouped_auc(predictions, targets, weights, np.zeros(len(targets), np.int8)),
-        "logloss": float(loss / weights.sum()),
-        "normalized_entropy": loss / total_loss(rate, targets, weights, is_regression=False) if 0 < rate < 1 else None,
-        "calibration_ratio": float(np.average(predictions, weights=weights) / rate) if rate else None,
-        "calibration_error": float(np.average(np.abs(predicted - observed), weights=sizes)),
+    return float(np.average(np.abs(predicted - observed), weights=sizes))
+
+
+# All but the objectives' own losses. Each takes predictions, targets and weights, and gives None where undefined.
+METRICS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], float | None]] = {
+    "auc": _auc,
+    "mae": _mae,
+    "r2": _r2,
+    "normalized_entropy": _normalized_entropy,
+    "calibration_ratio": _calibration_ratio,
+    "calibration_error": _calibration_error,
+}
+
+
+def metrics_of(objective: Objective, predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Metrics:
+    loss = objective.reported(np.average(objective.losses(predictions, targets), weights=weights))
+    return {
+        name: loss if name == objective.loss_metric else METRICS[name](predictions, targets, weights)
+        for name in objective.metrics
     }
-    return metrics if users is None else metrics | {"user_auc": grouped_auc(predictions, targets, weights, users)}
 
 
 def warn_of_undefined(metrics: Metrics) -> None:

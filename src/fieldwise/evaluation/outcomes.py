@@ -14,6 +14,7 @@ from fieldwise.evaluation import metrics
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.vocabulary import keys_of
 from fieldwise.models.model import Model
+from fieldwise.objectives import Objective
 from fieldwise.tables.cells import canonical
 
 MAX_SLICES = 1000
@@ -42,21 +43,12 @@ class Outcomes:
         columns = {name: series.gather(rows) for name, series in self.columns.items()}
         return Outcomes(self.predictions[rows], self.targets[rows], self.weights[rows], columns)
 
-    def metrics(self, task: str, user: str | None = None) -> dict[str, Any]:
+    def metrics(self, objective: Objective, user: str | None = None) -> dict[str, Any]:
         arrays = self.predictions, self.targets, self.weights
-        if task == "regression":
-            return {"rows": len(self.targets)} | metrics.regression_metrics(*arrays)
-        users = keys_of(self.columns[user]) if user else None
-        return {"rows": len(self.targets)} | metrics.classification_metrics(*arrays, users)
-
-
-def labelled_for(model: Model, data: Any, y: Any = None, weight: Any = None, trials: Any = None) -> Labelled:
-    """`data` as the model reads it. By default its target and trials are the columns that they were in training."""
-    table = model.layout.open(data)
-    if y is None:
-        y, trials = model.target.name, model.target.trials if trials is None else trials
-        y = None if table.is_sparse else y
-    return Labelled.of(table, y, weight, trials)
+        found = {"rows": len(self.targets)} | metrics.metrics_of(objective, *arrays)
+        if user and "auc" in found:
+            found["user_auc"] = metrics.grouped_auc(*arrays, keys_of(self.columns[user]))
+        return found
 
 
 def evaluate(
@@ -64,7 +56,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Metrics by name; with `by`, also those of each of that column's values, under "slices"."""
     outcomes = Outcomes.of(model, data, [name for name in (by, user) if name], n_threads)
-    result = outcomes.metrics(model.target.task, user)
+    result = outcomes.metrics(model.objective, user)
     metrics.warn_of_undefined(result)
     if by is None:
         return result
@@ -75,7 +67,7 @@ def evaluate(
     slices = pl.DataFrame({"value": outcomes.columns[by]}).with_row_index().group_by("value").agg("index")
     slices = slices.sort(pl.col("index").list.len(), "value", descending=[True, False])
     by_value = {
-        value: outcomes.take(rows.to_numpy()).metrics(model.target.task, user)
+        value: outcomes.take(rows.to_numpy()).metrics(model.objective, user)
         for value, rows in zip(*slices, strict=True)
     }
     return result | {"slices": by_value}

@@ -9,7 +9,7 @@ import numpy as np
 from fieldwise.errors import FieldwiseError
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
-from fieldwise.models.scorer import mean_of_draws
+from fieldwise.objectives.links import mean_of_draws
 from fieldwise.tables.table import Batch
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.explain.columns import Columns, column_of
 from fieldwise.explain.shapley import Quadratic, Shapley
@@ -16,10 +17,10 @@ from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.foreign import Foreign
 from fieldwise.models.model import Model
-from fieldwise.models.scorer import mean_of_draws
+from fieldwise.objectives.links import mean_of_draws
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
-from fieldwise.training.settings import AUTO, check_number
+from fieldwise.training.settings import AUTO
 
 SCHEMA = {"row": pl.Int64, "part": pl.String, "value": pl.String, "contribution": pl.Float64}
 _BYTES_PER_PART = 200  # while it is worked out and named
@@ -165,7 +166,8 @@ class Explainer:
         self, data: Any, top: int | None = None, keep: Sequence[str] = (), n_threads: int = 1
     ) -> Iterator[pl.DataFrame]:
         """The lines of all rows, in order, after the columns in `keep`."""
-        check_number("top", top, 1, whole=True, optional=top is None)
+        if top is not None:
+            check_number("top", top, 1, whole=True)
         if clash := [name for name in keep if name in SCHEMA]:
             raise FieldwiseError(f"--keep cannot copy {listed(clash)}, which names a column of the result. Rename it.")
         n_rows = 0

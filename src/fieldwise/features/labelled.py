@@ -23,11 +23,16 @@ class Labelled:
     target: str
     weight: str | None = None
     trials: str | None = None
+    implied_target: str | None = None  # stands for the target in tables that have none
 
     @classmethod
-    def of(cls, data: Any, y: Any, weight: Any = None, trials: Any = None) -> Labelled:
+    def of(
+        cls, data: Any, y: Any, weight: Any = None, trials: Any = None, implied_target: str | None = None
+    ) -> Labelled:
         """Each of `y`, `weight` and `trials` is a column's name, or a value for each row."""
         given = table = open_table(data)
+        if y is None and implied_target:
+            y = implied_target
         if y is None and not (table.is_sparse and LABEL in table.names):
             raise FieldwiseError(
                 "A fit requires y to be passed, but the target y is None. Name the column to predict (--target)."
@@ -41,7 +46,8 @@ class Labelled:
                 role += "_"
             table = WithValues(table, role, column)
             names.append(role)
-        return cls(given, table, *names)
+        target, weight, trials = names
+        return cls(given, table, target, weight, trials, implied_target)
 
     def companion(self, data: Any, y: Any = None, weight: Any = None) -> Labelled:
         """Other rows, such as those for validation, with the same named columns where they have them."""
@@ -49,11 +55,24 @@ class Labelled:
         if weight is None and self.weight in self.given.names and table.find(self.weight or ""):
             weight = self.weight
         trials = self.trials if self.trials in self.given.names else None
-        return Labelled.of(table, self.target if y is None else y, weight, trials)
+        if y is None and (table.find(self.target) or not self.implied_target):
+            y = self.target
+        return Labelled.of(table, y, weight, trials, self.implied_target)
+
+    def naming(self, target: Target) -> Target:
+        """Gives `target` with the names of the columns that went with it here, for later tables to be read alike."""
+        weight, trials = (name if name in self.given.names else None for name in (self.weight, self.trials))
+        return replace(target, name=self.target, weight=weight, trials=trials)
 
     @property
     def columns(self) -> list[str]:
         return [name for name in (self.target, self.weight, self.trials) if name]
+
+    @property
+    def not_features(self) -> list[str]:
+        """Those of `columns` that a model must not learn from. An implied target is an input too."""
+        implied = self.implied_target and self.table.find(self.implied_target)
+        return [name for name in self.columns if name != implied]
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         """Rows with `names` and `columns`, less those that are wholly blank, as spreadsheets leave them."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from fieldwise.errors import FieldwiseError, listed, quoted, warn
+from fieldwise.objectives import Binary, Objective, objective_named
 from fieldwise.tables.cells import Cells
 from fieldwise.tables.table import Batch
 
@@ -41,16 +42,28 @@ def _spellings(cells: Cells) -> pl.Series:
 @dataclass(frozen=True)
 class Target:
     name: str
-    task: str  # classification, regression or ranking
+    objective: Objective
     labels: tuple[Label, ...] = ()  # the negative and the positive
     weight: str | None = None  # the columns that went with it in training
     trials: str | None = None
     by_sign: bool = False  # any number above 0 is positive, as libFM, LIBFFM and xLearn read labels
 
+    @property
+    def task(self) -> str:
+        return self.objective.task
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self) | {"objective": self.objective.state()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Target:
+        objective = objective_named(state["objective"]["name"], state["objective"])
+        return replace(cls(**state), objective=objective, labels=tuple(state["labels"]))
+
     def read(self, batch: Batch, trials: np.ndarray | None = None) -> np.ndarray:
         """Numbers; or for classification the share of each row's trials that are positive."""
         cells = batch.cells(self.name)
-        if self.task == "classification" and trials is None and not self.by_sign:
+        if self.labels and trials is None and not self.by_sign:
             texts = _spellings(cells)
             spelled = {text: as_label(text) for text in texts.unique()}
             negative, positive = (
@@ -77,10 +90,10 @@ def read_weights(batch: Batch, name: str | None) -> np.ndarray | None:
 
 
 class LabelSurvey:
-    """Finds the task and the labels from a pass over the target."""
+    """Finds the task and the labels from a pass over the target. A regression has the objective `regression`."""
 
-    def __init__(self, name: str, task: str | None, is_text: bool) -> None:
-        self.name, self.task, self.is_text = name, task, is_text
+    def __init__(self, name: str, task: str | None, regression: Objective, is_text: bool) -> None:
+        self.name, self.task, self.regression, self.is_text = name, task, regression, is_text
         self._as_given: dict[Label, Label] = {}
         self._counts: Counter[Label] = Counter()
         self._places: dict[Label, str] = {}
@@ -107,7 +120,7 @@ class LabelSurvey:
         if self.task == "regression" or (self.task is None and is_numeric):
             if 2 < len(common) < 6 and sum(self._counts[label] for label in common[2:]) < 0.01 * self._counts.total():
                 warn(f"{self._third(common)} So this is taken for regression: correct it if it is classification.")
-            return Target(self.name, "regression")
+            return Target(self.name, self.regression)
         if len(common) > 2:
             if any(isinstance(label, float) for label in common):
                 raise FieldwiseError(f"Unknown label type: {quoted(self.name)} is continuous. Use regression.")
@@ -123,7 +136,7 @@ class LabelSurvey:
             raise FieldwiseError(f"The positive label {quoted(positive)} is not one of {listed(labels)}.")
         if positive is not None and as_label(positive) == as_label(labels[0]):
             labels.reverse()
-        return Target(self.name, "classification", tuple(labels))
+        return Target(self.name, Binary(), tuple(labels))
 
     def _third(self, common: list[Label]) -> str:
         return (

@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 
 from fieldwise.errors import quoted, warn
-from fieldwise.evaluation.outcomes import labelled_for
 from fieldwise.files import replacing
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows
@@ -30,7 +29,7 @@ def _labelled(model: Model, data: Any, y: Any) -> Iterator[tuple[Batch, np.ndarr
         for batch in table.batches(model.encoder.sources):
             yield batch, np.full(len(batch), float(is_ranker))
         return
-    labelled = labelled_for(model, table, y)
+    labelled = model.labelled(table, y)
     if labelled.trials:
         warn("Each label is the row's share of positive trials. Most tools take any label above 0 for a positive.")
     for batch in labelled.batches(model.encoder.sources):

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from fieldwise.checks import check_choice
 from fieldwise.errors import FieldwiseError
 from fieldwise.files import check_writable
 from fieldwise.interop.embeddings import write_embeddings
 from fieldwise.interop.encoded_text import write_rows
 from fieldwise.models.model import Model
-from fieldwise.training.settings import check_choice
 
 Format = Literal["onnx", "embeddings", "libsvm", "libffm"]
 _TEXT_ENDINGS = {".libsvm": "libsvm", ".svm": "libsvm", ".libffm": "libffm", ".ffm": "libffm"}

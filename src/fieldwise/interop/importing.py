@@ -18,7 +18,8 @@ from fieldwise.models.factorization import Factorization
 from fieldwise.models.foreign import Foreign
 from fieldwise.models.layout import Layout
 from fieldwise.models.model import Model
-from fieldwise.models.scorer import Link
+from fieldwise.objectives import Binary, SquaredError
+from fieldwise.objectives.links import Link
 from fieldwise.tables.table import LABEL
 from fieldwise.training.settings import Settings
 
@@ -99,7 +100,7 @@ def import_model(
     return Model(
         Encoder([ForeignCoder(n_ids, n_fields if scorer.field_aware else 0)], {}, {}),
         Layout([LABEL], [], is_named=False, is_sparse=True, width=n_ids),
-        Target(LABEL, task) if task == "regression" else Target(LABEL, task, (0, 1), by_sign=True),
+        Target(LABEL, SquaredError()) if task == "regression" else Target(LABEL, Binary(), (0, 1), by_sign=True),
         scorer,
         own_link,
         Settings(model=found.model, task=task, n_factors=n_factors).plain(),

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
+from fieldwise.kernels.losses import loss_gradient
 from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
 from fieldwise.kernels.squares import by_strip, load_square, off_diagonal, side, store_square, transposed
 from fieldwise.kernels.team import meet
@@ -26,7 +27,6 @@ from fieldwise.kernels.updates import (
     WEIGHT,
     Pass,
     Step,
-    loss_slope,
     prefetch_rows,
     step_bias,
     step_size,
@@ -331,7 +331,7 @@ def train(
             row_score, weight, cut = batch_bias, rows.weights[order[i]], address(cuts, order[i])
             for tile in range(n_tiles):
                 row_score += partials[half + tile, i - start]
-            slope = loss_slope(step.loss, row_score, rows.targets[order[i]], weight)
+            slope = loss_gradient(step.loss, row_score, rows.targets[order[i]], weight)
             step_bias(address(bias, 0), slope, step)
             if thread == 0:
                 rows.scores[i] = row_score

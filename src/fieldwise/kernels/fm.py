@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
+from fieldwise.kernels.losses import loss_gradient
 from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
 from fieldwise.kernels.team import meet
 from fieldwise.kernels.updates import (
@@ -22,7 +23,6 @@ from fieldwise.kernels.updates import (
     WEIGHT_ACCUMULATOR,
     Pass,
     Step,
-    loss_slope,
     prefetch_rows,
     step_bias,
     step_size,
@@ -175,7 +175,7 @@ def train(
             row[k], row[k + 1] = linear + pairs, max(norm, np.float32(0))
         for i in range(start, stop):
             row = address(totals, i - start)
-            row[k + 2] = loss_slope(step.loss, row[k], rows.targets[order[i]], rows.weights[order[i]])
+            row[k + 2] = loss_gradient(step.loss, row[k], rows.targets[order[i]], rows.weights[order[i]])
             if thread == 0:
                 rows.scores[i] = row[k]
 

@@ -23,7 +23,6 @@ from fieldwise.kernels.simd import address, prefetch
 
 # Columns of the table of scalars, which has a row for each feature.
 WEIGHT, WEIGHT_ACCUMULATOR, FACTOR_ACCUMULATOR, DECAY = range(4)
-SQUARED, LOGISTIC = range(2)
 
 
 class Step(NamedTuple):
@@ -64,13 +63,6 @@ def prefetch_rows(rows: Pass, position: int, first_group: int, end_group: int) -
     for e in range(cut[first_group], cut[end_group] + 15, 16):
         prefetch(address(rows.features, e))
         prefetch(address(rows.values, e))
-
-
-@inline
-def loss_slope(loss: int, score: float, target: float, weight: float) -> np.float32:
-    """The derivative of a row's weighted loss by its score."""
-    prediction = np.float32(1) / (np.float32(1) + math.exp(-score)) if loss == LOGISTIC else score
-    return np.float32(weight * (prediction - target))
 
 
 @inline

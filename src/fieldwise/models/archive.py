@@ -15,7 +15,7 @@ from fieldwise._version import __version__
 from fieldwise.errors import FieldwiseError
 from fieldwise.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "fieldwise"
 _TENSOR = "$tensor"
 _BLANK = "0" * 32

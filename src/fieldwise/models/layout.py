@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fieldwise.errors import FieldwiseError, warn
+from fieldwise.features.labelled import Labelled
 from fieldwise.tables.frames import Frame
 from fieldwise.tables.matrices import SparseMatrix
 from fieldwise.tables.sources import Renamed, open_table
@@ -21,7 +22,8 @@ class Layout:
     width: int | None = None  # of a sparse matrix
 
     @classmethod
-    def of(cls, table: Table, not_inputs: list[str]) -> Layout:
+    def of(cls, data: Labelled) -> Layout:
+        table, not_inputs = data.given, data.not_features
         inputs = [name for name in table.names if name not in not_inputs]
         return cls(table.names, inputs, table.is_named, table.is_sparse, table.width)
 

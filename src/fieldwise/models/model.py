@@ -10,12 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError
+from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.features.encoder import Encoder
+from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.models import archive
 from fieldwise.models.layout import Layout
-from fieldwise.models.scorer import Link, Scorer
+from fieldwise.models.migrations import migrated
+from fieldwise.models.scorer import Scorer
+from fieldwise.objectives import Objective
+from fieldwise.objectives.links import Link
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
 
@@ -47,9 +51,34 @@ class Model:
     background: Rows | None = None  # a sample of the training rows
     extras: dict[str, Any] = field(default_factory=dict)  # arrays and plain values that other parts keep here
 
+    @property
+    def objective(self) -> Objective:
+        return self.target.objective
+
+    def goal(self) -> str:
+        """Says in words what the model predicts."""
+        target = self.target
+        if target.trials:
+            return f"the rate of {quoted(target.name)} in {quoted(target.trials)}"
+        names = {"target": target.name, "user": self.settings["user"], "item": self.settings["item"]}
+        names |= {"positive": target.labels[1]} if target.labels else {}
+        return self.objective.goal.format(**{role: quoted(name) for role, name in names.items()})
+
     def batches(self, data: Any, also: Sequence[str] = ()) -> Iterator[Batch]:
         """The rows of `data`, with the columns that the encoder reads and those in `also`."""
         return self.layout.open(data).batches(list(dict.fromkeys([*self.encoder.sources, *also])))
+
+    def labelled(self, data: Any, y: Any = None, weight: Any = None, trials: Any = None) -> Labelled:
+        """Opens `data` as the model reads it. By default its target and trials are the columns of training."""
+        table, target = self.layout.open(data), self.target
+        implied_target = self.settings["item"] if target.task == "ranking" else None
+        if y is None:
+            trials = target.trials if trials is None else trials
+            if not table.is_sparse and (table.find(target.name) or not implied_target):
+                y = target.name
+        if weight is None and implied_target and target.weight:
+            weight = table.find(target.weight)
+        return Labelled.of(table, y, weight, trials, implied_target)
 
     def scores(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
         """Shape (draws, rows), before the link."""
@@ -64,9 +93,10 @@ class Model:
 
     def state(self) -> dict[str, Any]:
         return vars(self) | {
+            "format_version": archive.FORMAT_VERSION,
             "encoder": self.encoder.state(),
             "layout": asdict(self.layout),
-            "target": asdict(self.target),
+            "target": self.target.state(),
             "scorer": self.scorer.state(),
             "link": asdict(self.link),
             "background": None if self.background is None else self.background.state(),
@@ -74,10 +104,11 @@ class Model:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Model:
+        state = migrated(state)
         parts: dict[str, Any] = {
             "encoder": Encoder.from_state(state["encoder"]),
             "layout": Layout(**state["layout"]),
-            "target": Target(**state["target"] | {"labels": tuple(state["target"]["labels"])}),
+            "target": Target.from_state(state["target"]),
             "scorer": scorer_from(state["scorer"]),
             "link": Link(**state["link"]),
             "background": state["background"] and Rows.of(**state["background"]),

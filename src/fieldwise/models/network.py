@@ -12,6 +12,7 @@ import numpy as np
 from fieldwise.errors import FieldwiseError, needing, quoted
 from fieldwise.kernels.team import run_each
 from fieldwise.networks.architecture import Architecture
+from fieldwise.networks.bodies import BODIES
 from fieldwise.rows import Rows
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class NetworkScorer:
                 "Use it from Python, and pass the class: fieldwise.load(path, network=TheClass)."
             )
         with needing("deep"):
-            from fieldwise.networks.network import BODIES, Network
+            from fieldwise.networks.network import Network
         if self.architecture.name not in BODIES:
             raise FieldwiseError(f"This version has no network {quoted(self.architecture.name)}. Upgrade fieldwise.")
         return Network.of(self.architecture, self.parameters, self.module_class)

@@ -10,6 +10,7 @@ class Architecture:
     n_fields: int
     n_embedded: int  # the first fields, which have vectors: all but the crosses of Wide & Deep
     n_factors: int
+    field_aware: bool = False
     hidden_units: Sequence[int] = ()
     batch_norm: bool = False
     attention: Sequence[Sequence[int]] = ()  # pairs of a sequence's field and its candidate's field
@@ -18,7 +19,7 @@ class Architecture:
     @property
     def vector_length(self) -> int:
         """An FFM's feature has its vectors for all fields end to end."""
-        return self.n_factors * (self.n_fields if self.name == "torch-ffm" else 1)
+        return self.n_factors * (self.n_fields if self.field_aware else 1)
 
     @property
     def width(self) -> int:

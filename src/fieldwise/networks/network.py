@@ -11,33 +11,12 @@ from torch import Tensor, nn
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.networks.architecture import Architecture
-from fieldwise.networks.body import Body
-from fieldwise.networks.custom import Custom
-from fieldwise.networks.dcnv2 import DCNv2
-from fieldwise.networks.deepfm import DeepFM
+from fieldwise.networks.bodies import body_class
+from fieldwise.networks.bodies.base import Body
 from fieldwise.networks.embedding import Embedding, Fields
 from fieldwise.networks.entries import Entries
-from fieldwise.networks.ffm import FFM
-from fieldwise.networks.finalmlp import FinalMLP
-from fieldwise.networks.fm import FM
-from fieldwise.networks.mlp import PlainMLP
-from fieldwise.networks.nfm import NFM
 from fieldwise.networks.runtime import seeded
-from fieldwise.networks.widedeep import WideDeep
-from fieldwise.networks.xdeepfm import XDeepFM
 
-BODIES: dict[str, Any] = {
-    "widedeep": WideDeep,
-    "deepfm": DeepFM,
-    "mlp": PlainMLP,
-    "nfm": NFM,
-    "xdeepfm": XDeepFM,
-    "dcnv2": DCNv2,
-    "finalmlp": FinalMLP,
-    "torch-fm": FM,
-    "torch-ffm": FFM,
-    "custom": Custom,
-}
 Lookup = Callable[[Tensor], Tensor]
 
 
@@ -46,7 +25,7 @@ class Network(nn.Module):
         super().__init__()
         self.architecture, self.dropout = architecture, dropout
         self.bias = nn.Parameter(torch.zeros(1))
-        self.body: Body = BODIES[architecture.name](architecture, module_class or dropout)
+        self.body: Body = body_class(architecture.name)(architecture, module_class or dropout)
         self.embedding = Embedding(architecture, self.body.has_pairs)
 
     @classmethod

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError
 from fieldwise.models.model import Model
 from fieldwise.recommend.inputs import whole
 from fieldwise.recommend.recommender import recommender_of
 from fieldwise.training.data.interactions import are_in, ids_in, sets_of
-from fieldwise.training.settings import check_number
 from fieldwise.training.solvers.ranking.lists import QUERIES_PER_BLOCK, best_products, list_metrics
 from fieldwise.training.solvers.ranking.problem import Positives
-from fieldwise.training.solvers.ranking.steps import labelled_like
 
 _LISTS_AT_A_TIME = 16 * QUERIES_PER_BLOCK
 
@@ -25,10 +24,10 @@ def evaluate_ranker(
 
     Rows that no list can hold are skipped: those whose item training never had, or had with that user.
     """
-    check_number("top", top, 1, whole=True, optional=False)
+    check_number("top", top, 1, whole=True)
     recommender = recommender_of(model, n_threads)
     users, items, catalogue = recommender.users, recommender.items, recommender.catalogue
-    table = Positives(labelled_like(model.layout, model.target, items.name, data, y), users.name, items.name)
+    table = Positives(model.labelled(data, y), users.name, items.name)
     described = recommender.query_columns if per_row else users.table.columns[1:]
     names = [users.name, *filter(table.find, described)]
     rows = whole(table, [*names, items.name])

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 import polars as pl
-from scipy.special import expit, log_ndtr, logsumexp
+from scipy.special import log_ndtr, logsumexp
 
 from fieldwise.errors import quoted, warn
 from fieldwise.features.coders.categories import CategoricalCoder
@@ -127,13 +127,16 @@ def _outcomes(recommender: Recommender, rows: Batch) -> Evidence:
 
 
 def _target_loss(model: Model, targets: np.ndarray, scores: np.ndarray) -> tuple[float, np.ndarray]:
-    link, signs = model.link, 2 * targets - 1
+    """Gives the negative log likelihood of the targets, and its gradient by the scores."""
+    link, objective = model.link, model.objective
     raw = link.raw(scores)
-    if link.name == "identity":  # The noise is taken to be the model's own error, on held-out rows if it had any.
+    if link.name == "probit":
+        signs = 2 * targets - 1
+        logs = log_ndtr(signs * raw)
+        return -logs.sum(), -link.scale * signs * np.exp(-(raw**2) / 2 - logs) / np.sqrt(2 * np.pi)
+    variance = 1.0
+    if objective.standardizes:  # The noise is taken to be the model's own error, on held-out rows if it had any.
         errors = [record["valid_loss"] for record in model.history if "valid_loss" in record]
-        noise = max(min(errors) if errors else model.history[-1]["train_loss"], 0.1 * link.scale) ** 2
-        return ((raw - targets) ** 2).sum() / (2 * noise), link.scale * (raw - targets) / noise
-    if link.name == "logistic":
-        return np.logaddexp(0, -signs * raw).sum(), link.scale * (expit(raw) - targets)
-    logs = log_ndtr(signs * raw)
-    return -logs.sum(), -link.scale * signs * np.exp(-(raw**2) / 2 - logs) / np.sqrt(2 * np.pi)
+        variance = max(min(errors) if errors else model.history[-1]["train_loss"], 0.1 * link.scale) ** 2
+    losses, gradients = objective.score_losses(raw, targets), objective.gradients(raw, targets)
+    return losses.sum() / variance, link.scale * gradients / variance

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features.vocabulary import KeyIndex, keys_of
 from fieldwise.models.model import Model
@@ -18,7 +19,6 @@ from fieldwise.rows import Rows
 from fieldwise.tables.sources import open_table
 from fieldwise.tables.table import Batch, Table
 from fieldwise.training.data.interactions import ids_in, sets_of
-from fieldwise.training.settings import check_number
 
 
 def recommend(model: Model, users: Any = None, top: int = 10, **options: Any) -> pl.DataFrame:
@@ -45,7 +45,7 @@ def recommend_in_blocks(
     `users` and `candidates` are each an id, several, or a table that may also describe them; by default all
     that the model knows. `seen` is rows that the model was not trained on.
     """
-    check_number("top", top, 1, whole=True, optional=False)
+    check_number("top", top, 1, whole=True)
     keep, seen = columns_to_keep(keep, candidates), None if seen is None else open_table(seen)
     recommender = recommender_of(model, n_threads, seen, user, item)
     user, item = recommender.users.name, recommender.items.name

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fieldwise.checks import check_number
 from fieldwise.models.model import Model
 from fieldwise.recommend.lists import check_result_names, columns_to_keep, places_among, query_vectors
 from fieldwise.recommend.recommender import Candidates, Recommender, recommender_of
 from fieldwise.tables.sources import open_table
 from fieldwise.training.data.interactions import ids_in, sets_of
-from fieldwise.training.settings import check_number
 from fieldwise.training.solvers.ranking.lists import best_products, in_order
 
 
@@ -66,7 +66,7 @@ def similar_items(
     n_threads: int = 1,
 ) -> pl.DataFrame:
     """For each item, the others whose s has the largest cosine with its own."""
-    check_number("top", top, 1, whole=True, optional=False)
+    check_number("top", top, 1, whole=True)
     recommender, keep = recommender_of(model, n_threads), columns_to_keep(keep, candidates)
     name = recommender.items.name
     check_result_names([name, "similar", *keep, "rank", "score"])

@@ -39,6 +39,10 @@ class Run:
         """The record of the epoch to keep."""
         return min(self.history, key=lambda record: record["valid_loss"]) if self.stops_early else self.history[-1]
 
+    def outcome(self) -> dict[str, Any]:
+        """Gives what is worth keeping of a run whose parameters are not."""
+        return {"history": self.history, "best": self.best}
+
     @property
     def has_stalled(self) -> bool:
         patience = self.solver.patience
@@ -50,9 +54,9 @@ class Run:
             self.kept = None  # freed before its successor is made
             self.kept = solver.scorer()
         progress.stage(f"Epoch {number}", solver.problem.train.n_rows)
-        record = {"epoch": number, "train_loss": solver.shown(solver.epoch(number, progress))}
+        record = {"epoch": number, "train_loss": solver.problem.reported(solver.epoch(number, progress))}
         if solver.problem.valid is not None:
-            record["valid_loss"] = solver.shown(solver.validate(solver.problem.valid))
+            record["valid_loss"] = solver.problem.reported(solver.validate(solver.problem.valid))
         self.history.append(record)
         progress.epoch(record)
 

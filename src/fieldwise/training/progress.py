@@ -15,6 +15,10 @@ class Progress:
     def columns(self, encoder: Encoder) -> None:
         """The columns are decided."""
 
+    def settings(self, values: dict[str, Any]) -> None:
+        """A run starts with these."""
+        self.note("Settings: " + ", ".join(f"{name}={value}" for name, value in values.items()))
+
     def epoch(self, record: dict[str, Any]) -> None:
         """An epoch ended, with its "epoch", "train_loss" and perhaps "valid_loss"."""
 

@@ -65,8 +65,8 @@ def test_what_is_given_is_used_as_given():
 
 
 def test_choosing_gibbs_takes_no_method_away(monkeypatch, tmp_path):
-    race = search._gibbs_if_better
-    monkeypatch.setattr(search, "_gibbs_if_better", lambda folds, settings, _: race(folds, settings, np.inf))
+    race = search._if_better
+    monkeypatch.setattr(search, "_if_better", lambda folds, given, challenge, _: race(folds, given, challenge, np.inf))
     model = fw.FMClassifier(user="user", item="item").fit(X, Y)
     assert model.best_params_["solver"] == "gibbs"
     assert len(model.explain(NEW_X.head(2))) and len(model.recommend(["new"], context={"city": "Oslo", "price": 9}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 import polars as pl
 
+from fieldwise.checks import check_choice, check_number
 from fieldwise.errors import FieldwiseError, listed
 from fieldwise.evaluation.comparison.split import split, target_of
 from fieldwise.evaluation.confidence import Estimate, estimates
@@ -21,13 +22,13 @@ from fieldwise.features.target import Target
 from fieldwise.features.vocabulary import keys_of
 from fieldwise.models.model import Model
 from fieldwise.training import registry
-from fieldwise.training.data.problem import Scaling, Totals
+from fieldwise.training.data.scaling import Scaling, Totals
 from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET, Progress
-from fieldwise.training.settings import AUTO, FACTORIZATIONS, Settings, check_choice, check_number
+from fieldwise.training.settings import Settings
 
 DEFAULT_MODELS = ("linear", "poly2", "fm", "ffm", "widedeep", "deepfm")
-MODELS = ("linear", "poly2", "fm", "ffm", *registry.NETWORKS)
+MODELS = tuple(name for name in registry.MODELS if name != "custom")
 
 
 class _BarOnly(Progress):
@@ -57,16 +58,17 @@ class _Entry:
         return loss
 
 
-def _settings_for(name: str, given: Settings, data: Labelled) -> Settings:
+def _settings_for(name: str, given: Mapping[str, Any], data: Labelled) -> Settings:
     """Each model takes those of the given settings that apply to it."""
-    if name not in (*FACTORIZATIONS, "poly2"):
-        return registry.checked(replace(given, model=name, solver=AUTO, l1=0.0))
-    if name not in ("linear", "poly2"):
-        return registry.checked(replace(given, model=name, options={}))
-    linear = registry.checked(replace(given, model="linear", n_factors=0, options={}))
-    if name == "linear":
-        return linear
-    return registry.polynomial(linear, data)
+    spec = registry.spec_of(name)
+    values = {key: value for key, value in given.items() if key not in spec.fixed}
+    values["model"] = name
+    if values.get("solver") not in spec.solvers:
+        values.pop("solver", None)
+    everything = Settings(**values)
+    applicable = registry.solver_class(everything).applicable(everything)
+    settings = registry.settings_from({key: value for key, value in values.items() if key in applicable})
+    return registry.rewritten(registry.checked(settings), data)
 
 
 def _file_size(model: Model) -> int:
@@ -79,6 +81,7 @@ def _file_size(model: Model) -> int:
 class _Contest:
     train: Labelled
     target: Target
+    values: Mapping[str, Any]  # the settings that were given
     given: Settings
     progress: Progress
 
@@ -91,14 +94,14 @@ class _Contest:
         groups = [given.validation_group] if given.validation_group and data.table.find(given.validation_group) else []
         outcomes = Outcomes.of(model, data, groups, given.n_threads)
         targets, weights = outcomes.targets, outcomes.weights
-        if self.target.task == "classification":
+        if self.target.labels:
             targets, weights = Totals.of(targets, weights, 1).scaling(self.target, given.class_weight)(targets, weights)
             if is_sampled:
                 targets, weights = Scaling(class_weights=(1 / given.negative_sampling_rate, 1))(targets, weights)
         return replace(outcomes, targets=targets, weights=weights)
 
     def trained(self, name: str, n_trials: int) -> tuple[Model, Settings, float]:
-        settings = _settings_for(name, self.given, self.train)
+        settings = _settings_for(name, self.values, self.train)
         started = time.perf_counter()
         model = self.fit(name, settings, self.train)
         if n_trials and (better := self._search(name, model, settings, n_trials)):
@@ -114,7 +117,7 @@ class _Contest:
 
         def loss_of(trial: Settings) -> Estimate:
             outcomes = self.outcomes(self.fit(f"{name}, tuning", trial, train, valid), valid)
-            return _Entry(name, estimates(outcomes, self.target.task)).loss
+            return _Entry(name, estimates(outcomes, self.target.objective)).loss
 
         return search(model, settings, n_trials, loss_of)
 
@@ -145,26 +148,27 @@ def _in_order(models: Sequence[str] | str | None) -> list[str]:
 
 def compare(
     data: Labelled,
-    given: Settings,
+    values: Mapping[str, Any],
     test: Labelled | None = None,
     models: Sequence[str] | None = None,
     n_trials: int = 0,
     progress: Progress = QUIET,
-    positive: Any = None,
     refits: bool = True,
 ) -> tuple[pl.DataFrame, Model]:
-    """The table of results and the best model. Without `test` rows some are held out, which `refits` gives back."""
-    names = _in_order(models)
-    check_number("tune", n_trials, 0, whole=True, optional=False)
+    """Gives the table of results and the best model, for the settings `values`.
+
+    Without `test` rows some are held out, which `refits` gives back."""
+    names, given = _in_order(models), Settings(**values)
+    check_number("tune", n_trials, 0, whole=True)
     if n_trials:
         import_module("fieldwise.evaluation.comparison.search")  # A missing extra shows before any work.
     if given.task == "ranking" or given.workers or given.checkpoint:
         raise FieldwiseError(
             "compare does without ranking, workers and checkpoints. Remove that setting, or use train."
         )
-    target = target_of(data, given, positive)
+    target = target_of(data, given)
     train, held_out = (data, test) if test else split(data, target, given)
-    contest = _Contest(train, target, given, progress)
+    contest = _Contest(train, target, {**values, "random_state": given.random_state}, given, progress)
     entries: list[_Entry] = []
     best: tuple[_Entry, Model] | None = None
     for name in names:
@@ -180,7 +184,7 @@ def compare(
         outcomes = contest.outcomes(model, held_out, is_sampled=test is None)
         chosen = ", ".join(f"{key}={value}" for key, value in model.chosen.items())
         facts = {"seconds": seconds, "bytes": _file_size(model), "settings": chosen}
-        entries.append(entry := _Entry(name, estimates(outcomes, target.task), settings, facts))
+        entries.append(entry := _Entry(name, estimates(outcomes, target.objective), settings, facts))
         progress.note(
             f"{name}: {next(iter(entry.metrics))} {entry.loss.value:#.5g} on {len(outcomes.targets):,} rows; {chosen}"
         )

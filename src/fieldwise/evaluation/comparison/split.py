@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.labelled import Labelled
-from fieldwise.features.target import LabelSurvey, Target
+from fieldwise.features.target import Target
 from fieldwise.tables.sources import View
 from fieldwise.tables.table import Batch, Table
+from fieldwise.training.data.passes import no_rows, survey_of, target_of_trials
 from fieldwise.training.data.splits import FEWEST_ROWS, Split
 from fieldwise.training.settings import Settings
 
@@ -39,18 +39,18 @@ def _with_targets(data: Labelled, also: list[str]) -> Iterator[tuple[Batch, np.n
         yield batch.take(np.flatnonzero(has_target)), has_target
 
 
-def target_of(data: Labelled, settings: Settings, positive: Any = None) -> Target:
-    """The task and labels of all rows, so that every part of them is read alike."""
-    if data.trials:
-        return Target(data.target, "classification", (0, 1))
-    survey = LabelSurvey(data.target, settings.task, data.given.is_text and data.target in data.given.names)
+def target_of(data: Labelled, settings: Settings) -> Target:
+    """Finds the task and labels of all rows, so that every part of them is read alike."""
+    if target := target_of_trials(data, settings):
+        return target
+    survey = survey_of(data, settings)
     n_rows = 0
     for batch in data.batches([]):
         survey.observe(batch)
         n_rows += len(batch)
     if not n_rows:
-        raise FieldwiseError(f"{data.table.label} has no rows to learn from.")
-    return survey.target(positive)
+        raise no_rows(data)
+    return survey.target(settings.positive)
 
 
 def split(data: Labelled, target: Target, settings: Settings) -> tuple[Labelled, Labelled]:

@@ -16,7 +16,7 @@ from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.encoder import Encoder
 from fieldwise.models.model import Model
-from fieldwise.models.scorer import mean_of_draws
+from fieldwise.objectives.links import mean_of_draws
 from fieldwise.rows import Rows, end_to_end, side_by_side
 from fieldwise.tables.table import Batch
 

@@ -17,6 +17,7 @@ from fieldwise.explain.report import plots
 from fieldwise.explain.report.measures import Survey, importances, interactions
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
+from fieldwise.objectives import Objective
 from fieldwise.recommend.evaluation import evaluate_ranker
 
 with needing("report"):
@@ -49,7 +50,7 @@ class Panel:
 def _learning(model: Model) -> Panel:
     if not model.history:
         return Panel("Learning curve", "This model has no record of its training.")
-    loss = {"classification": "log loss", "regression": "RMSE"}.get(model.target.task, "loss")
+    loss = _METRICS.get(model.objective.loss_metric, [model.objective.loss_metric])[0]
     history = model.history
     if model.target.task == "ranking" and "valid_loss" in history[0]:  # Its two losses are of different kinds.
         loss = "NDCG"
@@ -62,7 +63,7 @@ def _learning(model: Model) -> Panel:
 
 
 def _quality(outcomes: Outcomes, metrics: dict[str, Any]) -> Iterator[Panel]:
-    if "rmse" in metrics:
+    if "auc" not in metrics:
         yield Panel("Errors", "The outer bars also hold the largest 0.5% of errors.", plots.errors(outcomes))
     elif metrics["auc"] is None:
         yield Panel("ROC curve", "These rows all have the same label.")
@@ -102,21 +103,12 @@ def _unseen(shares: dict[str, float]) -> Panel:
     return Panel("Unseen values", caption, plots.bars(names, values, "share of the column’s values", ".1%"))
 
 
-def _goal(model: Model) -> str:
-    target = model.target
-    if target.trials:
-        return f"the rate of “{target.name}” in “{target.trials}”"
-    if target.task == "ranking":
-        return "which items a user will choose"
-    return f"the probability that “{target.name}” is {target.labels[1]}" if target.labels else f"“{target.name}”"
-
-
 def report(model: Model, data: Any, model_name: str, data_name: str, n_threads: int = 1) -> str:
     """The page's HTML. `data` is Labelled, or for a ranking model a table of interactions."""
     panels = [_learning(model)]
     if isinstance(data, Labelled):
         outcomes = Outcomes.of(model, data, (), n_threads)
-        metrics, batches = outcomes.metrics(model.target.task), data.batches(model.encoder.sources)
+        metrics, batches = outcomes.metrics(model.objective), data.batches(model.encoder.sources)
         panels += _quality(outcomes, metrics)
     else:
         metrics, batches = evaluate_ranker(model, data, TOP, n_threads), model.batches(data)
@@ -126,23 +118,24 @@ def report(model: Model, data: Any, model_name: str, data_name: str, n_threads: 
     order = np.argsort(-sizes, kind="stable")
     ranked = {explainer.columns.names[column]: float(sizes[column]) for column in order}
     strengths = interactions(explainer, survey.sample, order[:MOST_IN_HEAT_MAP], n_threads)
-    units = "units of the target" if model.target.task == "regression" else "units of the raw score"
-    units = "log odds" if model.link.name == "logistic" else units
+    units = model.objective.score_units if model.link.name == model.objective.link else Objective.score_units
     panels += [
         _importance(explainer, ranked, len(survey.sample), units),
         _interaction(list(ranked)[:MOST_IN_HEAT_MAP], strengths, len(ranked), units),
         _unseen(survey.unseen),
     ]
     names = list(ranked | survey.unseen)
+    own_loss = model.objective.loss_metric
+    described = _METRICS | {own_loss: _METRICS.get(own_loss, (own_loss, "lower is better"))}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=printable)
     return environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8")).render(
         model=model,
         model_name=model_name,
         data_name=data_name,
-        goal=_goal(model),
+        goal=model.goal(),
         n_rows=survey.n_rows,
         metrics=[
-            (title, hint.format(**metrics), metrics[key]) for key, (title, hint) in _METRICS.items() if key in metrics
+            (title, hint.format(**metrics), metrics[key]) for key, (title, hint) in described.items() if key in metrics
         ],
         panels=panels,
         columns=[(name, ranked.get(name), survey.unseen.get(name)) for name in names[:MOST_IN_TABLE]],

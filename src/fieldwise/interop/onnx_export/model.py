@@ -1,9 +1,11 @@
 """Put the encoder, the scorer and the link in one graph."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from fieldwise.errors import FieldwiseError
 from fieldwise.files import replacing
 from fieldwise.interop.onnx_export.coders import encode_columns
 from fieldwise.interop.onnx_export.entries import Encoded
@@ -13,14 +15,19 @@ from fieldwise.interop.onnx_export.sparse import encode_sparse
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
 from fieldwise.models.network import NetworkScorer
-from fieldwise.models.scorer import Link
+from fieldwise.objectives.links import Link
+
+_INVERSE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda raw: raw,
+    "logistic": lambda raw: raw.apply("Sigmoid"),
+    "probit": lambda raw: ((raw * 0.5**0.5).to(np.float32).apply("Erf").to(float) + 1.0) * 0.5,  # no Erf for doubles
+}
 
 
 def _linked(link: Link, score: Tensor) -> Tensor:
-    raw = score * float(link.scale) + float(link.offset)
-    if link.name == "probit":  # onnxruntime has no Erf for doubles
-        return ((raw * 0.5**0.5).to(np.float32).apply("Erf").to(float) + 1.0) * 0.5
-    return raw.apply("Sigmoid") if link.name == "logistic" else raw
+    if link.name not in _INVERSE_LINKS:
+        raise FieldwiseError(f"The {link.name} link cannot be written as ONNX. Serve the model file instead.")
+    return _INVERSE_LINKS[link.name](score * float(link.scale) + float(link.offset))
 
 
 def write_onnx(model: Model, path: Path) -> None:

@@ -7,7 +7,7 @@ from fieldwise.features.vocabulary import keys_of
 from fieldwise.tables.cells import canonical
 from fieldwise.tables.table import Batch
 from fieldwise.tables.times import instants_of
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import Settings, Stream
 
 SHARE = 0.1
 MOST_ROWS = 50_000  # held out at random
@@ -21,7 +21,10 @@ class Split:
         self.share = share
         self.time, self.group = settings.validation_time, settings.validation_group
         self.columns = [name for name in (self.time, self.group) if name]
-        self._rng, self._salt = (settings.random(1), settings.random(2).integers(2**63, dtype=np.uint64) * 2 + 1)
+        self._rng, self._salt = (
+            settings.random(Stream.SPLIT),
+            settings.random(Stream.GROUP_ORDER).integers(2**63, dtype=np.uint64) * 2 + 1,
+        )
         self._n_rows, self._sample = 0, Sample()
         self._phase = self._rng.random()
 

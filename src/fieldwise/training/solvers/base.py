@@ -1,9 +1,11 @@
-"""What the epoch loop needs of a solver, and the losses that it reports."""
+"""What the epoch loop needs of a solver, and what the search needs of its class."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -11,49 +13,90 @@ from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.kinds import Cross
 from fieldwise.models.model import Model
-from fieldwise.models.scorer import Link, Scorer
+from fieldwise.models.scorer import Scorer
+from fieldwise.objectives import Objective
+from fieldwise.objectives.links import Link
 from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Dataset
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import Resolved, Settings, names_in
+from fieldwise.training.settings.groups import LossSettings, SolverSetting, SupervisedSettings
 
-_SUREST = 1e-15
+
+class Diverged(FieldwiseError):
+    @classmethod
+    def at(cls, learning_rate: float) -> Diverged:
+        return cls(
+            f"Training diverged at learning_rate={learning_rate:g}. Lower it (--learning-rate), "
+            "or scale down any large numbers that are used as they are."
+        )
 
 
-def total_loss(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray, is_regression: bool) -> float:
-    """The weighted sum of squared errors, or of log losses."""
-    if is_regression:
-        return float((weights * (predictions - targets) ** 2).sum())
-    chances = np.clip(predictions, _SUREST, 1 - _SUREST)
-    return float(-(weights * (targets * np.log(chances) + (1 - targets) * np.log1p(-chances))).sum())
+def summed_loss(data: Dataset, objective: Objective, predict: Callable[[Rows], np.ndarray]) -> np.ndarray:
+    """Gives the rows' total loss and their total weight, which can be added across workers."""
+    sums = np.zeros(2)
+    for chunk in data.chunks():
+        losses = objective.losses(predict(chunk.rows), chunk.targets)
+        sums += (chunk.weights * losses).sum(), chunk.weights.sum(dtype=float)
+    return sums
+
+
+def mean_loss(*sums: np.ndarray) -> float:
+    loss, weight = sum(sums, np.zeros(2))
+    return float(loss / (weight or 1))
 
 
 def constant_loss(problem: Problem) -> float:
-    """The loss of always predicting the mean: on the validation rows, if there are any."""
-    loss = weight = 0.0
-    for chunk in (problem.valid or problem.train).chunks():
-        loss += total_loss(np.array(problem.mean), chunk.targets, chunk.weights, problem.is_regression)
-        weight += chunk.weights.sum(dtype=float)
-    return loss / (weight or 1)
+    """Gives the loss of always predicting the mean: on the validation rows, if there are any."""
+    return mean_loss(summed_loss(problem.valid or problem.train, problem.objective, lambda _: np.array(problem.mean)))
+
+
+@dataclass(frozen=True)
+class Grid:
+    values: tuple[float, ...]  # rising
+    least_gain: float = 2e-4  # the relative fall in loss for which the search moves; less is noise
+
+
+@dataclass(frozen=True)
+class Challenge:
+    """Another solver's settings, and how to judge them by a short trial."""
+
+    values: dict[str, Any]
+    trial_epochs: int
+    forecast: Callable[[list[float]], float]  # from the trial's validation losses to that of the whole fit
 
 
 class Solver(ABC):
     """Holds parameters and improves them one epoch at a time. With a `start`, it goes on from that model."""
 
-    link = "logistic"  # for classification
     patience: int | None = 2  # epochs without a better validation loss before it stops; None keeps the last
     needs_validation = True  # False holds no rows out, though it still reports on any that are given
-    refits = True  # whether held-out rows are worth a second fit on all rows
+    parallelism: ClassVar[Literal["merging", "all-reduce"] | None] = None  # how it runs on several workers
 
-    def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
+    def __init__(self, problem: Problem, settings: Resolved, start: Model | None = None) -> None:
         self.problem, self.settings = problem, settings
+
+    @property
+    def link(self) -> str:
+        return self.problem.objective.link
+
+    @classmethod
+    def title(cls, settings: Settings) -> str:
+        """Says what messages call it."""
+        return settings.model
+
+    @classmethod
+    def applicable(cls, settings: Settings) -> set[str]:
+        """Names the settings that it honours. Any other is refused."""
+        return {"model", "task", "positive"} | names_in(SupervisedSettings, SolverSetting, LossSettings)
 
     @classmethod
     def check(cls, settings: Settings) -> None:
-        """Refuse settings that it cannot follow, before any data is read."""
-        if settings.options:
-            raise FieldwiseError(f"{listed(list(settings.options))} does not apply to {settings.model}. Remove it.")
+        """Refuses settings that it cannot follow, before any data is read."""
+        applicable = cls.applicable(settings)
+        if unfit := [name for name in settings.given() if name not in applicable]:
+            raise FieldwiseError(f"{listed(unfit)} does not apply to {cls.title(settings)}. Remove it.")
 
     @classmethod
     def default_crosses(cls, settings: Settings, encoder: Encoder) -> dict[str, Cross]:
@@ -63,7 +106,22 @@ class Solver(ABC):
     @classmethod
     @abstractmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
-        """Values for solver, n_factors, learning_rate, l2, dropout and max_epochs, where these are "auto"."""
+        """Gives a value for each setting that it uses and that may be "auto"."""
+
+    @classmethod
+    def grids(cls, given: Settings) -> dict[str, Grid]:
+        """Gives the values to search for each setting that was left open, in the order in which to search them."""
+        return {}
+
+    @classmethod
+    def row_work(cls, problem: Problem, settings: Resolved) -> float:
+        """Gives what one row costs in an epoch, in floats stepped. A solver with `grids` needs it."""
+        raise NotImplementedError
+
+    @classmethod
+    def challenge(cls, problem: Problem, given: Settings, work: float) -> Challenge | None:
+        """Offers to race the default solver, if `given` allows that and a fit is affordable within `work`."""
+        return None
 
     @abstractmethod
     def epoch(self, number: int, progress: Progress) -> float:
@@ -98,15 +156,8 @@ class Solver(ABC):
 
     def predict(self, rows: Rows) -> np.ndarray:
         """Current predictions of the targets as the solver sees them."""
-        return Link("identity" if self.problem.is_regression else self.link).predict(self.score(rows))
+        return Link(self.link).predict(self.score(rows))
 
     def validate(self, valid: Dataset) -> float:
         """The mean loss on held-out rows. Called once after each epoch."""
-        loss = weight = 0.0
-        for chunk in valid.chunks():
-            loss += total_loss(self.predict(chunk.rows), chunk.targets, chunk.weights, self.problem.is_regression)
-            weight += chunk.weights.sum(dtype=float)
-        return loss / (weight or 1)
-
-    def shown(self, loss: float) -> float:
-        return self.problem.shown(loss)
+        return mean_loss(summed_loss(valid, self.problem.objective, self.predict))

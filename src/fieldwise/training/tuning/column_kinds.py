@@ -12,9 +12,10 @@ from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.tables.table import Batch, Table
 from fieldwise.training.data.dataset import Dataset, Store
-from fieldwise.training.data.problem import Problem, prepare
-from fieldwise.training.progress import QUIET
-from fieldwise.training.settings import Settings
+from fieldwise.training.data.passes import Passes
+from fieldwise.training.data.problem import Problem
+from fieldwise.training.settings import Resolved, Settings, names_in
+from fieldwise.training.settings.groups import LossSettings
 from fieldwise.training.tuning.trials import folds_of, trial
 
 _PILOT_CELLS = 1_500_000
@@ -63,7 +64,7 @@ def _loss(folds: list[Problem], fields: np.ndarray, settings: Settings) -> float
     folds = [replace(fold, train=part(fold.train), valid=part(fold.valid)) for fold in folds]
     rate = min(2 / fields.sum(), 0.3)
     linear = replace(settings, n_factors=0, learning_rate=rate, dropout=0.0, max_epochs=8, solver="adagrad")
-    return min(trial(folds, replace(linear, l2=l2)).loss for l2 in (1.0, 20.0))
+    return min(trial(folds, Resolved.of(replace(linear, l2=l2, linear_l2=l2))).loss for l2 in (1.0, 20.0))
 
 
 def choose_number_kinds(encoder: Encoder, data: Labelled, given: Settings) -> dict[str, kinds.Kind]:
@@ -88,11 +89,13 @@ def choose_number_kinds(encoder: Encoder, data: Labelled, given: Settings) -> di
         for name, kind in treatment.items()
     }
     columns = others | {name: kinds.Ignore() if name in treatments[0] else planned[name] for name in numbers} | variants
-    task, n_jobs, seed = given.task, given.n_jobs, given.random_state
-    settings = Settings(task=task, columns=columns, early_stopping=False, n_jobs=n_jobs, random_state=seed)
+    kept = {name: getattr(given, name) for name in ("task", "n_jobs", "random_state", *names_in(LossSettings))}
+    settings = Settings(**kept, early_stopping=False)
     # A fault in the rows is left for the fit to report. One label alone, as in a sorted file, decides nothing.
     with closing(Store()) as store, suppress(FieldwiseError):
-        problem = prepare(replace(data, table=_Head(head)), None, settings, store, QUIET)
+        pilot = replace(data, table=_Head(head))
+        planned_again = Encoder.plan(pilot.table, columns, None, pilot.not_features, settings.n_threads)
+        problem = Passes().problem(planned_again, pilot, None, settings, store)
         folds, fields = folds_of(problem, settings, n_rows), problem.encoder.field_names
         losses = [
             _loss(

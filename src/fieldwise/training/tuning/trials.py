@@ -10,8 +10,8 @@ from fieldwise.training import registry
 from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.loop import Run, has_stalled
-from fieldwise.training.settings import Settings
-from fieldwise.training.solvers.sgd.solver import Diverged
+from fieldwise.training.settings import Resolved, Settings, Stream
+from fieldwise.training.solvers.base import Diverged
 
 _ENOUGH_VALID_ROWS = 6000  # over all folds
 _MOST_VALID_ROWS = 20_000
@@ -35,7 +35,7 @@ def _at_most(n_rows: int, data: Dataset, rng: np.random.Generator) -> Examples:
 
 def folds_of(problem: Problem, settings: Settings, most_rows: int) -> list[Problem]:
     """The problem's own split where it is large or has a meaning; else folds of a cross-validation."""
-    rng = settings.random(6)
+    rng = settings.random(Stream.FOLDS)
     has_meaning = not problem.is_split or settings.validation_time or settings.validation_group
     if problem.valid and (has_meaning or problem.valid.n_rows >= _ENOUGH_VALID_ROWS):
         parts = [(_at_most(most_rows, problem.train, rng), _at_most(_MOST_VALID_ROWS, problem.valid, rng))]
@@ -62,7 +62,7 @@ def compacted(problem: Problem, most_rows: int, rng: np.random.Generator) -> Pro
     return replace(problem, train=train, valid=valid, only_features=used)
 
 
-def trial(folds: list[Problem], settings: Settings, to_beat: float = np.inf) -> Result:
+def trial(folds: list[Problem], settings: Resolved, to_beat: float = np.inf) -> Result:
     """The folds' mean loss at the best epoch, or with early stopping off at the last.
 
     It is dropped as soon as its present pace could not take it below `to_beat` in the epochs that are left.

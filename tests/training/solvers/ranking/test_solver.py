@@ -17,7 +17,7 @@ from fieldwise.training import checkpoints
 from fieldwise.training.data import dataset
 from fieldwise.training.data.interactions import Interactions
 from fieldwise.training.progress import QUIET
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import Resolved
 from fieldwise.training.solvers.ranking.problem import Positives, RankingProblem, Sides
 from fieldwise.training.solvers.ranking.solver import N_RIVALS, RankingSolver, chances_of, draw_rivals
 
@@ -52,10 +52,11 @@ def test_a_step_follows_the_finite_differences_of_its_loss(loss):
     rows = rows.with_columns(tags=pl.format("a{}|b{}", pl.col("item") % 3, pl.col("item") % 4))
     table, rng = Positives(Labelled.of(rows, "item"), "user", "item"), np.random.default_rng(0)
     encoder = fw.FMRanker(**FIXED | {"max_epochs": 1}).fit(rows)._model.encoder
-    settings = Settings(n_factors=3, learning_rate=100.0, l2=0, options={"loss": loss})
+    settings = Resolved(n_factors=3, learning_rate=100.0, l2=0, loss=loss)
     sides = Sides(encoder, Interactions.of(table, "user", "item", encoder), 1)
     with closing(dataset.Store()) as store:
-        problem = RankingProblem(sides, sides.encode(table, store, None, settings, QUIET)[0])
+        train = sides.encode(table, store, None, settings, QUIET)[0]
+        problem = RankingProblem(encoder, None, train, None, sides=sides, all_rows=None)
         solver, batch = RankingSolver(problem, settings), next(problem.chunks()).take(np.arange(30))
     batch.weights[:] = rng.uniform(0.5, 2, 30)
     rivals = draw_rivals(solver.chances, 1, N_RIVALS, rng)

@@ -13,13 +13,14 @@ from torch import Tensor
 from fieldwise.errors import FieldwiseError
 from fieldwise.networks.entries import Entries, TensorRows
 from fieldwise.training.data.dataset import Dataset, Examples
+from fieldwise.training.settings.declaring import AUTO, is_auto
 
 _BYTES_PER_ENTRY, _BYTES_PER_ROW = 12, 16
 
 
 def device_named(name: Any, or_any: bool = False) -> torch.device:
-    """None means a GPU where there is one. With `or_any`, so does the name of a GPU that is not there."""
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if name is None else str(name)
+    """The name "auto" means a GPU where there is one. With `or_any`, so does the name of a GPU that is not there."""
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if is_auto(name) else str(name)
     if name == "cpu":
         return torch.device(name)
     if not (found := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
@@ -27,7 +28,7 @@ def device_named(name: Any, or_any: bool = False) -> torch.device:
     if int(found[1] or 0) < (n_gpus := torch.cuda.device_count()):
         return torch.device("cuda", int(found[1] or torch.cuda.current_device()))
     if or_any:
-        return device_named(None)
+        return device_named(AUTO)
     raise FieldwiseError(f"device is {name!r}, but PyTorch finds {n_gpus} CUDA devices. Choose 'auto' or 'cpu'.")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
 from itertools import combinations
 from math import ceil
 from typing import Any
@@ -11,56 +10,43 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fieldwise.errors import FieldwiseError, listed
+from fieldwise.errors import FieldwiseError
 from fieldwise.features import kinds
 from fieldwise.features.encoder import Encoder
 from fieldwise.networks.architecture import Architecture
+from fieldwise.networks.bodies import body_class
 from fieldwise.training.data.problem import Problem
-from fieldwise.training.settings import AUTO, Settings, check_choice, check_number
+from fieldwise.training.settings import AUTO, Resolved, Settings
 from fieldwise.training.solvers.deep.devices import device_named
-from fieldwise.training.solvers.deep.starts import factorization_for
+from fieldwise.training.solvers.deep.starts import initial_fm
 
-FACTORIZED = ("torch-fm", "torch-ffm")
-_OPTIONS = ("hidden_units", "batch_size", "batch_norm", "pooling", "device", "init", "network")
-_MOST_LAYERS, _MOST_UNITS = 64, 2**16
+_ENOUGH_STEPS = 1000  # for a fit that has no validation to stop by
 _MOST_CROSSES = 45  # all pairs of ten fields
 _CROSSED_KINDS = (kinds.Categorical, kinds.Binned)
 
 
-def option(settings: Settings, name: str, default: Any = None) -> Any:
-    value = settings.options.get(name)
-    return default if value is None or (isinstance(value, str) and value == AUTO) else value
-
-
-def _has_own_layers(settings: Settings) -> bool:
-    return settings.model not in (*FACTORIZED, "custom")
+def unused(settings: Settings) -> set[str]:
+    """Names the deep models' settings that mean nothing to this one."""
+    body = body_class(settings.model)
+    applies = {
+        "hidden_units": body.has_layers,
+        "batch_norm": body.has_layers,
+        "pooling": not body.is_factorization or settings.pooling == "mean",
+        "l1": body.has_linear,
+        "init": body.starts_from_fm,
+        "network": settings.model == "custom",
+    }
+    return {name for name in applies if not applies[name]}
 
 
 def check(settings: Settings) -> None:
-    unfit = [name for name in settings.options if name not in _OPTIONS]
-    if not _has_own_layers(settings):
-        unfit += [name for name in ("hidden_units", "batch_norm") if option(settings, name) is not None]
-    if settings.model in FACTORIZED and option(settings, "pooling") == "attention":
-        unfit.append("pooling")
-    if settings.l1 and settings.model in ("mlp", "dcnv2", "finalmlp", "custom"):
-        unfit.append("l1")
-    if unfit:
-        raise FieldwiseError(f"{listed(unfit)} does not apply to {settings.model}. Remove it.")
     if settings.n_factors == 0:
         raise FieldwiseError(f"{settings.model} needs at least 1 factor. For none, choose the linear model.")
-    units = option(settings, "hidden_units", [1])
-    if isinstance(units, str) or not isinstance(units, Sequence) or not 1 <= len(units) <= _MOST_LAYERS:
-        raise FieldwiseError(f"hidden_units must list 1 to {_MOST_LAYERS} widths, such as [256, 128]; got {units!r}.")
-    for width in units:
-        check_number("Each of hidden_units", width, 1, _MOST_UNITS, whole=True, optional=False)
-    check_number("batch_size", option(settings, "batch_size"), 1, whole=True)
-    check_choice("batch_norm", option(settings, "batch_norm", AUTO), (AUTO, True, False))
-    check_choice("pooling", option(settings, "pooling", AUTO), (AUTO, "attention", "mean"))
-    device_named(option(settings, "device"))
+    device_named(settings.device)
     if settings.model == "custom":
-        check_module_class(option(settings, "network"))
-    if (init := option(settings, "init")) is not None:
-        factorization_for(init, settings)
+        check_module_class(settings.network)
+    if settings.init is not None:
+        initial_fm(settings)
 
 
 def check_module_class(module_class: Any) -> None:
@@ -88,7 +74,7 @@ def default_crosses(encoder: Encoder) -> dict[str, kinds.Cross]:
 
 def _width(problem: Problem) -> float:
     """A row's entries. A long list counts as a few, since its values are small."""
-    return min(problem.train.n_entries / problem.train.n_rows, 2 * len(problem.encoder.field_names) + 20)
+    return min(problem.width, 2 * len(problem.encoder.field_names) + 20)
 
 
 def table_rate(problem: Problem) -> float:
@@ -96,39 +82,42 @@ def table_rate(problem: Problem) -> float:
     return 200 * min((10 / max(_width(problem), 1)) ** 0.5, 1)
 
 
+def _batch_size(problem: Problem) -> int:
+    """A power of two that makes about 128 steps of an epoch."""
+    return 2 ** round(np.log2(np.clip(problem.totals.n_rows / 128, 32, 2048)))
+
+
 def defaults(problem: Problem, settings: Settings) -> dict[str, Any]:
-    n_factors = 4 if settings.model == "torch-ffm" else 16
-    if (init := option(settings, "init")) is not None:
-        n_factors = factorization_for(init, settings)[1].n_factors
+    body, encoder = body_class(settings.model), problem.encoder
+    n_factors = 4 if body.is_field_aware else 16
+    if settings.init is not None:
+        n_factors = initial_fm(settings)[1].n_factors
     # The more terms a score has, the smaller each must be expected to be.
     width = _width(problem)
-    n_embedded = width - len(problem.encoder.pairs) * (settings.model == "widedeep")
+    n_embedded = width if body.embeds_crosses else width - len(encoder.pairs)
     l2 = np.clip(1.3 * n_embedded * max(n_embedded / 14, 1), 8, 150)
     linear_l2 = np.clip(max(0.3 * width, l2 / 5), 3, 30)
-    n_steps = ceil(problem.totals.n_rows / batch_size(problem, settings))
-    max_epochs = 100 if problem.valid and settings.early_stopping else min(max(ceil(1000 / n_steps), 3), 50)
-    return {
+    batch_size = _batch_size(problem) if settings.batch_size == AUTO else settings.batch_size
+    epochs_for_enough_steps = ceil(_ENOUGH_STEPS / ceil(problem.totals.n_rows / batch_size))
+    stops_early = problem.valid and settings.early_stopping
+    layers = {"hidden_units": (256, 128), "batch_norm": True} if body.has_layers else {}
+    return layers | {
         "solver": "adam",
         "n_factors": n_factors,
         "learning_rate": 1e-3,
         "l2": float(round(l2)),
         "linear_l2": float(round(linear_l2)) if settings.l2 == AUTO else settings.l2,
         "dropout": 0.1,
-        "max_epochs": max_epochs,
+        "max_epochs": 100 if stops_early else min(max(epochs_for_enough_steps, 3), 50),
+        "batch_size": batch_size,
+        "pooling": "attention" if _candidates(encoder, settings) and not body.is_factorization else "mean",
+        "device": str(device_named(AUTO)),
     }
 
 
-def batch_size(problem: Problem, settings: Settings) -> int:
-    """By default a power of two that makes about 128 steps of an epoch."""
-    fitting = 2 ** round(np.log2(np.clip(problem.totals.n_rows / 128, 32, 2048)))
-    return int(option(settings, "batch_size", fitting))
-
-
-def _attention(encoder: Encoder, settings: Settings) -> list[list[int]]:
-    """A sequence's candidate is the field whose vocabulary it shares, or else the field of the item column."""
-    pooling, starts, pairs = option(settings, "pooling"), encoder.starts(), []
-    if pooling == "mean" or settings.model in FACTORIZED:
-        return []
+def _candidates(encoder: Encoder, settings: Settings) -> list[list[int]]:
+    """Pairs each sequence's field with the field whose vocabulary it shares, or else that of the item column."""
+    starts, pairs = encoder.starts(), []
     by_column = {coder.source: coder.name for coder in encoder.coders if isinstance(coder.kind, kinds.Categorical)}
     for coder in encoder.coders:
         if isinstance(coder.kind, kinds.Sequence):
@@ -139,23 +128,25 @@ def _attention(encoder: Encoder, settings: Settings) -> list[list[int]]:
             continue
         if candidate:
             pairs.append([starts[coder.name][1], starts[candidate][1]])
-    if pooling == "attention" and not pairs:
+    return pairs
+
+
+def architecture(encoder: Encoder, settings: Resolved) -> Architecture:
+    body, n_fields = body_class(settings.model), len(encoder.field_names)
+    attention = _candidates(encoder, settings) if settings.pooling == "attention" else []
+    if settings.pooling == "attention" and not attention:
         raise FieldwiseError(
             "pooling='attention' needs a sequence and its candidate item. Declare a column as "
             "Sequence(vocabulary='the item field'), or a History of earlier items."
         )
-    return pairs
-
-
-def architecture(encoder: Encoder, settings: Settings) -> Architecture:
-    n_fields, has_layers = len(encoder.field_names), _has_own_layers(settings)
     return Architecture(
         name=settings.model,
         n_fields=n_fields,
-        n_embedded=n_fields - len(encoder.pairs) * (settings.model == "widedeep"),
+        n_embedded=n_fields if body.embeds_crosses else n_fields - len(encoder.pairs),
         n_factors=int(settings.n_factors),
-        hidden_units=[int(width) for width in option(settings, "hidden_units", (256, 128))] if has_layers else [],
-        batch_norm=has_layers and bool(option(settings, "batch_norm", True)),
-        attention=_attention(encoder, settings),
-        class_name=option(settings, "network").__name__ if settings.model == "custom" else None,
+        field_aware=body.is_field_aware,
+        hidden_units=[int(width) for width in settings.hidden_units],
+        batch_norm=bool(settings.batch_norm),
+        attention=attention,
+        class_name=settings.network and settings.network.__name__,
     )

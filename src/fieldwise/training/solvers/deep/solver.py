@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.errors import needing
+from fieldwise.networks.bodies import body_class
+from fieldwise.training.settings import Resolved, Stream, names_in
+from fieldwise.training.settings.groups import NetworkSettings
 
 with needing("deep"):
     import torch
@@ -28,19 +31,16 @@ from fieldwise.training.data.dataset import Dataset
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
-from fieldwise.training.solvers.base import Solver
+from fieldwise.training.solvers.base import Diverged, Solver
 from fieldwise.training.solvers.deep import devices, plan, starts
 from fieldwise.training.solvers.deep.devices import Batch, Feed
-from fieldwise.training.solvers.deep.plan import option
 from fieldwise.training.solvers.deep.schedule import CUT, Schedule
 from fieldwise.training.solvers.deep.updates import Layers, LazyVectors, Slopes, Vectors, Weights, array_of, summed
-from fieldwise.training.solvers.sgd.solver import Diverged
 
 _FEWEST_ROWS_TO_NORMALIZE = 8
 _STEPS_TO_SETTLE = 20  # that batch norm's statistics average over
 _LARGEST_SANE_LOSS = 1e4
 _STEPS_BETWEEN_CHECKS = 64  # a look at the loss makes the CPU wait for a GPU
-_LAYER_STREAM, _TABLE_STREAM, _ORDER_STREAM = 40, 41, 42
 
 
 class Gradients(NamedTuple):
@@ -57,17 +57,19 @@ class Gradients(NamedTuple):
 class DeepSolver(Solver):
     """A step is `apply(gradients(batch))`, for each of `batches(epoch)`."""
 
-    def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
+    parallelism = "all-reduce"
+
+    def __init__(self, problem: Problem, settings: Resolved, start: Model | None = None) -> None:
         super().__init__(problem, settings)
         self.is_update = start is not None
-        self.device = devices.device_named(option(settings, "device"), or_any=self.is_update)
+        self.device = devices.device_named(settings.device, or_any=self.is_update)
         old = start.scorer if start else None
         if isinstance(old, NetworkScorer):
             self.architecture, self.module_class = old.network.architecture, old.module_class
         else:
             self.architecture = plan.architecture(problem.encoder, settings)
-            self.module_class = option(settings, "network") if settings.model == "custom" else None
-        self.batch_size = plan.batch_size(problem, settings)
+            self.module_class = settings.network
+        self.batch_size = settings.batch_size
         self.table_rate = start.optimizer["table_rate"] if start else plan.table_rate(problem)
         self.schedule = Schedule(ceil(problem.totals.n_rows / self.batch_size), settings.max_epochs)
         self.n_rows = problem.train.n_rows + (start.summary["n_rows"] if start else 0)  # that share the L2 penalty
@@ -78,7 +80,7 @@ class DeepSolver(Solver):
         crosses = problem.encoder.pairs if self.architecture.n_embedded < self.architecture.n_fields else []
         n_vectors = problem.encoder.n_features - sum(pair.size for pair in crosses)
         self._require_memory(problem.encoder.n_features, n_vectors)
-        with seeded(int(settings.random(_LAYER_STREAM).integers(2**63))):
+        with seeded(int(settings.random(Stream.LAYERS).integers(2**63))):
             self.network = Network(self.architecture, settings.dropout, self.module_class)
         self.network.to(self.device, torch.float32)
         self.layers = Layers(self.network.parameters())
@@ -114,9 +116,9 @@ class DeepSolver(Solver):
         if start is not None:
             assert problem.moved is not None
             tables.adopt(start, problem.moved)
-        elif (init := option(settings, "init")) is not None:
-            tables.copy_fm(init, problem, settings, counts)
-        tables.draw_new(counts, settings.random(_TABLE_STREAM, self.n_steps))
+        elif settings.init is not None:
+            tables.copy_fm(problem, settings, counts)
+        tables.draw_new(counts, settings.random(Stream.TABLES, self.n_steps))
         return tables
 
     def _place(self, tables: starts.Tables) -> None:
@@ -132,19 +134,24 @@ class DeepSolver(Solver):
         self.weights.assign(placed(tables.weights))
 
     @classmethod
+    def applicable(cls, settings: Settings) -> set[str]:
+        return (super().applicable(settings) | names_in(NetworkSettings) | {"init", "network"}) - plan.unused(settings)
+
+    @classmethod
     def check(cls, settings: Settings) -> None:
+        super().check(settings)
         plan.check(settings)
 
     @classmethod
     def default_crosses(cls, settings: Settings, encoder: Encoder) -> dict[str, Cross]:
-        return plan.default_crosses(encoder) if settings.model == "widedeep" else {}
+        return {} if body_class(settings.model).embeds_crosses else plan.default_crosses(encoder)
 
     @classmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
         return plan.defaults(problem, settings)
 
     def batches(self, epoch: int) -> Iterator[Batch]:
-        return self.feed.batches(self.batch_size, self.settings.random(_ORDER_STREAM, epoch))
+        return self.feed.batches(self.batch_size, self.settings.random(Stream.BATCHES, epoch))
 
     def epoch(self, number: int, progress: Progress) -> float:
         if not self.is_update:
@@ -158,17 +165,11 @@ class DeepSolver(Solver):
                 totals += torch.stack([gradients.loss, gradients.weight])
                 progress.advance(gradients.n_rows)
                 if self.n_steps % _STEPS_BETWEEN_CHECKS == 0 and not totals[0] <= _LARGEST_SANE_LOSS * totals[1]:
-                    raise self._diverged()
+                    raise Diverged.at(self.settings.learning_rate)
             changed = [self.vectors.vectors, self.weights.duals, *self.layers.parameters]
             if not (totals[0] <= _LARGEST_SANE_LOSS * totals[1] and all(isfinite(x.detach().sum()) for x in changed)):
-                raise self._diverged()
-        return float(totals[0] / (totals[1] or 1)) * (2 if self.problem.is_regression else 1)
-
-    def _diverged(self) -> Diverged:
-        return Diverged(
-            f"Training diverged at learning_rate={self.settings.learning_rate:g}. Lower it (--learning-rate), "
-            "or scale down any large numbers that are used as they are."
-        )
+                raise Diverged.at(self.settings.learning_rate)
+        return float(totals[0] / (totals[1] or 1))
 
     def _set_norms(self, n_rows: int) -> None:
         """A few rows, or those of an update, may not be typical, so they use the statistics as they stand."""
@@ -192,10 +193,7 @@ class DeepSolver(Solver):
             fields = self.network.embed(batch.entries, reader(self.weights), reader(self.vectors))
             with torch.autocast(self.device.type, torch.bfloat16, devices.has_mixed_precision(self.device)):
                 scores = self.network(fields).float()
-        if self.problem.is_regression:
-            loss = (batch.weights * (scores - batch.targets).square()).sum() / 2
-        else:
-            loss = nn.functional.binary_cross_entropy_with_logits(scores, batch.targets, batch.weights, reduction="sum")
+        loss = self.problem.objective.tensor_loss(scores, batch.targets, batch.weights)
         weights, vectors = read
         *layers, by_weight, by_vector = torch.autograd.grad(
             loss, [*self.layers.parameters, weights.terms, vectors.terms], materialize_grads=True
@@ -226,14 +224,14 @@ class DeepSolver(Solver):
     def validate(self, valid: Dataset) -> float:
         loss = super().validate(valid)
         if not isfinite(loss):
-            raise self._diverged()
-        self.valid_losses.append(self.shown(loss))
+            raise Diverged.at(self.settings.learning_rate)
+        self.valid_losses.append(self.problem.reported(loss))
         return loss
 
     def scorer(self) -> Scorer:
         weights, vectors = array_of(self.weights.whole()), array_of(self.vectors.whole())
-        if self.settings.model in plan.FACTORIZED:
-            n_fields = self.architecture.n_fields if self.settings.model == "torch-ffm" else None
+        if self.network.body.is_factorization:
+            n_fields = self.architecture.n_fields if self.architecture.field_aware else None
             return starts.factorization_of(self.network.bias.item(), weights, vectors, n_fields)
         return NetworkScorer(self.architecture, weights, vectors, self.network.arrays(), self.module_class)
 

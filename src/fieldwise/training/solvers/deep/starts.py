@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -35,10 +34,9 @@ def factorization_of(bias: float, weights: np.ndarray, vectors: np.ndarray, n_fi
     return scorer
 
 
-def factorization_for(init: Any, settings: Settings) -> tuple[Model, Factorization]:
-    """The FM that `init` is or names, if the settings can start from it."""
-    if settings.model not in ("deepfm", "torch-fm"):
-        raise FieldwiseError(f"'init' does not apply to {settings.model}. Remove it, or choose deepfm.")
+def initial_fm(settings: Settings) -> tuple[Model, Factorization]:
+    """Gives the FM that `init` is or names, if the settings can start from it."""
+    init = settings.init
     model = Model.load(init) if isinstance(init, str | os.PathLike) else init
     scorer = model.scorer if isinstance(model, Model) else None
     if not isinstance(scorer, Factorization) or scorer.field_aware or not scorer.n_factors:
@@ -64,8 +62,7 @@ class Tables:
     @classmethod
     def blank(cls, problem: Problem, n_vectors: int, vector_length: int) -> Tables:
         """They predict the mean."""
-        n, mean = problem.encoder.n_features, np.clip(problem.mean, 1e-6, 1 - 1e-6)
-        bias = 0.0 if problem.is_regression else float(np.log(mean / (1 - mean)))
+        n, bias = problem.encoder.n_features, problem.objective.constant_score(problem.mean)
         by_feature = np.zeros(n, np.float32), np.zeros(n, np.float32), np.ones(n, np.float32)
         return cls(bias, *by_feature, np.zeros((n_vectors, vector_length), np.float32), np.ones(n_vectors, np.float32))
 
@@ -82,11 +79,11 @@ class Tables:
             at = moved[: len(saved)]
             getattr(self, name)[at[at >= 0]] = saved[at >= 0]
 
-    def copy_fm(self, init: Any, problem: Problem, settings: Settings, counts: np.ndarray) -> None:
+    def copy_fm(self, problem: Problem, settings: Settings, counts: np.ndarray) -> None:
         """Take an FM's parameters, in this fit's units, for the features that it has under the same name."""
-        model, scorer = factorization_for(init, settings)
+        model, scorer = initial_fm(settings)
         theirs, ours = model.target, problem.target
-        if theirs.task != ours.task or list(map(as_label, theirs.labels)) != list(map(as_label, ours.labels)):
+        if theirs.objective != ours.objective or list(map(as_label, theirs.labels)) != list(map(as_label, ours.labels)):
             goals = [f"the labels {listed(list(own.labels))}" if own.labels else own.task for own in (theirs, ours)]
             raise FieldwiseError(f"The FM in init is for {goals[0]}, but this fit is for {goals[1]}. Fit both alike.")
         numbers = {name: feature for feature, name in enumerate(model.encoder.feature_names())}
@@ -95,7 +92,7 @@ class Tables:
         if not len(at):
             raise FieldwiseError("The FM in init has none of this table's features. Fit it on the same columns.")
         bias, weights, vectors = _tables_of(scorer)
-        link = problem.link("logistic", settings)
+        link = problem.link(problem.objective.link, settings.negative_sampling_rate)
         unit = _LOGISTIC_PER_PROBIT if model.link.name == "probit" else 1.0
         scale = unit * model.link.scale / link.scale
         self.bias = scale * bias + (unit * model.link.offset - link.offset) / link.scale

@@ -9,6 +9,7 @@ from scipy.special import ndtr
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.features import kinds
+from fieldwise.kernels.memory import padded
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
@@ -16,8 +17,8 @@ from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import AUTO, Settings
-from fieldwise.training.solvers.base import Solver, total_loss
+from fieldwise.training.settings import AUTO, Resolved, Settings, Stream
+from fieldwise.training.solvers.base import Challenge, Solver
 from fieldwise.training.solvers.gibbs.chain import Chain
 from fieldwise.training.solvers.gibbs.design import Design, TrainingDesign, factorization_of, n_lanes
 from fieldwise.training.solvers.gibbs.matching import matching_chances, matching_scores
@@ -26,7 +27,9 @@ from fieldwise.training.solvers.gibbs.posterior_mean import Collapse
 N_KEPT_DRAWS = 16
 _CALIBRATION_ROWS = 2**15
 _SWEEPS_TO_LEARN_PRIORS = 30
-_STREAM = 50  # of the seed's random numbers
+_FEWEST_SWEEPS, _MOST_SWEEPS = 100, 300
+_MOST_ROWS_TO_CHALLENGE = 1_000_000
+_WORK_PER_VISIT, _VISITS_PER_FEATURE = 4.5, 25  # as timed, in the floats that AdaGrad steps meanwhile
 _POINT_ESTIMATE_SHRINKAGE = 4  # one set of factors needs a tighter prior than an average over many
 
 
@@ -56,6 +59,15 @@ def _priors(problem: Problem, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return groups[np.maximum.accumulate(np.where(groups < 0, 0, np.arange(len(groups))))], has_mean
 
 
+def _loss_after_four_times_as_many(losses: list[float]) -> float:
+    """The loss falls as 1 / sweeps: so from here it gains 3/4 of what it did since halfway.
+
+    The last loss is that of the model and not of the draws, and so is left out.
+    """
+    now, halfway = losses[-2], losses[len(losses) // 2 - 1]
+    return now - 0.75 * (halfway - now)
+
+
 def _in_sweep_order(examples: Examples) -> Examples:
     """The rows that weigh anything, sorted by their first feature so that its field is read in order."""
     kept, rows = np.flatnonzero(examples.weights > 0), examples.rows
@@ -69,13 +81,14 @@ class SweepSolver(Solver):
     name: str
     not_applicable: tuple[str, ...] = ("learning_rate", "l1", "dropout")
 
-    def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
+    def __init__(self, problem: Problem, settings: Resolved, start: Model | None = None) -> None:
         super().__init__(problem, settings)
         if start is not None:
             raise FieldwiseError(
                 f"A model fitted by {self.name} cannot be updated, as each sweep needs all rows. "
                 "Fit it again on all of them, or use another solver."
             )
+        self.is_probit = problem.objective.link == "logistic"  # for two labels, as only the probit is conjugate
         train, n_features = problem.train, problem.n_features
         require_memory(
             6 * train.n_bytes + 4 * self._floats(train.n_rows, n_features),
@@ -85,7 +98,7 @@ class SweepSolver(Solver):
         examples = _in_sweep_order(train.whole)
         groups, has_mean = _priors(problem, examples.rows)
         design = TrainingDesign(examples.rows, groups, settings.n_factors, settings.n_threads)
-        self.chain = Chain(examples, design, has_mean, problem.is_regression, settings.random(_STREAM))
+        self.chain = Chain(examples, design, has_mean, not self.is_probit, settings.random(Stream.GIBBS))
         self._valid: Design | None = None
         self._prepare(examples)
 
@@ -97,17 +110,19 @@ class SweepSolver(Solver):
         """Set up what a subclass adds to the chain."""
 
     @classmethod
-    def check(cls, settings: Settings) -> None:
-        super().check(settings)
-        for name in cls.not_applicable:
-            if getattr(settings, name) not in (AUTO, 0):
-                raise FieldwiseError(f"{name} does not apply to the {cls.name} solver. Remove it.")
+    def title(cls, settings: Settings) -> str:
+        return f"the {cls.name} solver"
+
+    @classmethod
+    def applicable(cls, settings: Settings) -> set[str]:
+        """A rate or a penalty of zero is honoured by having none."""
+        return super().applicable(settings) - {name for name in cls.not_applicable if getattr(settings, name) != 0}
 
     def _predictions(self, scores: np.ndarray) -> np.ndarray:
-        return scores.astype(float) if self.problem.is_regression else ndtr(scores, dtype=float)
+        return ndtr(scores, dtype=float) if self.is_probit else scores.astype(float)
 
     def _loss(self, predictions: np.ndarray, rows: Examples | Chain) -> float:
-        loss = total_loss(predictions, rows.targets, rows.weights, self.problem.is_regression)
+        loss = float((rows.weights * self.problem.objective.losses(predictions, rows.targets)).sum())
         return loss / float(rows.weights.sum(dtype=float) or 1)
 
     def _valid_predictions(self, valid: Dataset) -> np.ndarray:
@@ -127,7 +142,12 @@ class SweepSolver(Solver):
 class ALSSolver(SweepSolver):
     """The most probable parameters. Where `l2` is "auto", the priors are those that a short chain ends with."""
 
-    name, link = "als", "probit"
+    name = "als"
+    not_applicable = ("negative_sampling_rate", *SweepSolver.not_applicable)  # which shifts log odds, not probits
+
+    @property
+    def link(self) -> str:
+        return "probit" if self.is_probit else super().link
 
     @classmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
@@ -143,13 +163,13 @@ class ALSSolver(SweepSolver):
 
     def _set_priors(self) -> None:
         chain, l2, linear_l2 = self.chain, self.settings.l2, self.settings.linear_l2
-        if l2 == AUTO:
+        if "l2" in self.settings.blank:
             for sweep in range(_SWEEPS_TO_LEARN_PRIORS):
-                chain.step(self.settings.random(_STREAM, 1, sweep))
+                chain.step(self.settings.random(Stream.GIBBS, 1, sweep))
             chain.precisions[:, 1:] *= _POINT_ESTIMATE_SHRINKAGE
         else:
             chain.precisions[:] = l2
-        if linear_l2 != AUTO:
+        if "linear_l2" not in self.settings.blank:
             chain.precisions[:, 0], chain.means[:, 0] = linear_l2 / chain.noise_variance, 0
 
     def validate(self, valid: Dataset) -> float:
@@ -174,7 +194,7 @@ class CollapsedGibbsSolver(SweepSolver):
     @classmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
         n_factors = 32 if len(problem.encoder.field_names) <= 12 else 16  # wide rows cost more, and gain less
-        return {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": 300}
+        return {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": _MOST_SWEEPS}
 
     def _floats(self, n_rows: int, n_features: int) -> int:
         collapsed = n_lanes(collapsed_rank(self.settings.n_factors)) * (2 * n_rows + 9 * n_features)
@@ -196,7 +216,7 @@ class CollapsedGibbsSolver(SweepSolver):
 
     def epoch(self, number: int, progress: Progress) -> float:
         chain, self._n_sweeps, self._scorer = self.chain, number, None
-        chain.step(self.settings.random(_STREAM, number))
+        chain.step(self.settings.random(Stream.GIBBS, number))
         parameters = chain.parameters()
         self.collapse.add(chain.bias, parameters[:, 0], parameters[:, 1:], number)
         self._average("scores", chain.scores)
@@ -214,7 +234,7 @@ class CollapsedGibbsSolver(SweepSolver):
             n_threads, model = self.settings.n_threads, self.collapse.mean()
             if self.collapse.rank:
                 model = matching_scores(model, self._examples, self._means["scores"], n_threads)
-            if not self.problem.is_regression:
+            if self.is_probit:
                 model = matching_chances(model, self._sample, self._means["sample"], n_threads)
             self._scorer = model
         return self._scorer
@@ -222,10 +242,9 @@ class CollapsedGibbsSolver(SweepSolver):
     def optimizer(self) -> dict[str, Any]:
         """What AdaGrad would have after a pass over the same rows, so that its steps are as careful."""
         chain, rank = self.chain, self.collapse.rank
-        squared_slope = chain.noise_variance if self.problem.is_regression else 0.25
+        squared_slope = self.problem.objective.curvature * chain.noise_variance
         sums = (1 + squared_slope * chain.energies).astype(np.float32)
-        width = self.problem.train.n_entries / self.problem.train.n_rows
-        rate = min(0.8 / max(width, 1), 0.1)
+        rate = min(0.8 / max(self.problem.width, 1), 0.1)
         return {
             "counts": chain.counts.astype(np.float32),
             "weight_sums": sums,
@@ -255,20 +274,38 @@ class CollapsedGibbsSolver(SweepSolver):
 class GibbsSolver(CollapsedGibbsSolver):
     """A regression also keeps a few draws, evenly spaced over the chain's second half, for intervals."""
 
+    @classmethod
+    def challenge(cls, problem: Problem, given: Settings, work: float) -> Challenge | None:
+        chosen_for_gradients = {"solver", "max_epochs", "workers", *cls.not_applicable}.intersection(given.given())
+        if chosen_for_gradients or given.n_factors == 0:
+            return None
+        train = problem.unsplit().train
+        # What one factor costs in a sweep. The entries of a block count once there, and so are left out.
+        n_visits = sum(piece.n_entries + piece.n_rows for piece in train.pieces)
+        factor_sweeps = work / (_WORK_PER_VISIT * (n_visits + _VISITS_PER_FEATURE * problem.n_features))
+        affordable_factors = 32 if factor_sweeps >= 32 * _MOST_SWEEPS / 2 else 16
+        n_factors = affordable_factors if given.n_factors == AUTO else given.n_factors
+        n_sweeps = factor_sweeps / padded(n_factors)
+        if n_sweeps < _FEWEST_SWEEPS / 3 or train.n_rows >= _MOST_ROWS_TO_CHALLENGE:
+            return None
+        n_sweeps = int(np.clip(round(n_sweeps, -1), _FEWEST_SWEEPS, _MOST_SWEEPS))
+        values = {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": n_sweeps}
+        return Challenge(values, n_sweeps // 4, _loss_after_four_times_as_many)
+
     def _floats(self, n_rows: int, n_features: int) -> int:
         draws = 3 * N_KEPT_DRAWS * (self.settings.n_factors + 1) * n_features
-        return super()._floats(n_rows, n_features) + draws * self.problem.is_regression
+        return super()._floats(n_rows, n_features) + (0 if self.is_probit else draws)
 
     def _prepare(self, examples: Examples) -> None:
         super()._prepare(examples)
         self._draws: list[dict[str, Any]] = []
         last = self.settings.max_epochs
-        self._kept_sweeps = set(np.linspace(last, last // 2 + 1, N_KEPT_DRAWS * self.problem.is_regression, dtype=int))
+        self._kept_sweeps = set(np.linspace(last, last // 2 + 1, 0 if self.is_probit else N_KEPT_DRAWS, dtype=int))
 
     def epoch(self, number: int, progress: Progress) -> float:
         loss, chain = super().epoch(number, progress), self.chain
         if number in self._kept_sweeps:
-            parameters = chain.parameters(self.settings.random(_STREAM, 2, number))
+            parameters = chain.parameters(self.settings.random(Stream.GIBBS, 2, number))
             self._draws.append({"bias": chain.bias, "parameters": parameters, "noise": chain.noise_variance})
         return loss
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,9 +18,10 @@ from fieldwise.rows import Rows, end_to_end, side_by_side
 from fieldwise.tables.table import Batch, Table
 from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
 from fieldwise.training.data.interactions import Interactions, are_in, ids_in, sets_of
+from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.splits import Split
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import Settings, Stream
 from fieldwise.training.solvers.ranking.sides import batch_of, fields_reading, side_of
 
 KEPT, USER_ID, FIRST_CONTEXT = range(3)  # groups of fields
@@ -144,19 +145,20 @@ class Sides:
             choices = Choices(queries, users, items.find(ids_in(batch, items.name)), table.weights(batch))
             is_held = split.held_out(batch, users) if split else np.zeros(len(batch), bool)
             for pieces, rows in ((kept, ~is_held), (held, is_held)):
-                order = settings.random(3).permutation(np.flatnonzero(rows & (choices.items >= 0)))
+                order = settings.random(Stream.SHUFFLE).permutation(np.flatnonzero(rows & (choices.items >= 0)))
                 pieces += store.write(choices.take(order).packed())
             progress.advance(len(batch))
         return Dataset(store, kept), Dataset(store, held)
 
 
-@dataclass
-class RankingProblem:
+@dataclass(kw_only=True)
+class RankingProblem(Problem):
     sides: Sides
-    train: Dataset
-    valid: Dataset | None = None
-    is_split: bool = False  # whether `valid` was taken from the training table
-    moved: np.ndarray | None = None  # in an update: the new number of each feature, or −1
+    all_rows: Callable[[], Dataset]  # encodes them anew, so that a refit has the bits of a fit that holds none out
+
+    def unsplit(self) -> RankingProblem:
+        self.train.release()
+        return replace(self, train=self.all_rows(), valid=None, is_split=False)
 
     def chunks(self, rng: np.random.Generator | None = None) -> Iterator[Choices]:
         return map(Choices.unpacked, self.train.chunks(rng))

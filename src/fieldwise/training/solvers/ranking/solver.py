@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError, listed
+from fieldwise.checks import check_choice
+from fieldwise.errors import FieldwiseError
 from fieldwise.kernels import hashing, ranking
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.ranking import BARRED, LANES, Desk, Lesson, Sets, Step
@@ -16,10 +17,13 @@ from fieldwise.kernels.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
+from fieldwise.objectives.item_ranking import RANKING_LOSSES
 from fieldwise.rows import Rows
+from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import AUTO, Settings, check_choice
-from fieldwise.training.solvers.base import Solver
+from fieldwise.training.settings import Resolved, Settings, Stream, names_in
+from fieldwise.training.settings.groups import CommonSettings
+from fieldwise.training.solvers.base import Diverged, Solver
 from fieldwise.training.solvers.ranking.lists import best_items, list_metrics
 from fieldwise.training.solvers.ranking.problem import FIRST_CONTEXT, KEPT, USER_ID, Choices, Exam, RankingProblem
 from fieldwise.training.solvers.ranking.sides import summed
@@ -35,14 +39,10 @@ _NEWEST_SHARE = 0.2  # the least share of an epoch's parameters in their running
 _FIRST_ACCUMULATOR, _FIRST_NORM = 0.01, 0.1
 _ROWS_PER_CALL = 128 * BATCH  # some 50 ms, after which Ctrl-C is heard
 _LARGEST_SANE = 1e3
-_SETTINGS = (
-    *("model", "task", "n_factors", "solver", "learning_rate", "l2", "max_epochs", "early_stopping", "options"),
-    *("validation_time", "validation_group", "user", "item", "columns", "checkpoint", "n_jobs", "random_state"),
-)
 
 
 def loss_of(settings: Settings) -> str:
-    return settings.options.get("loss", "softmax")
+    return settings.loss or RANKING_LOSSES[0]
 
 
 def chances_of(sizes: np.ndarray, n: int) -> np.ndarray:
@@ -75,9 +75,9 @@ class RankingSolver(Solver):
     """Its scorer is a running average of the epochs' parameters, which evens out the noise of sampling."""
 
     patience = 5
-    problem: RankingProblem  # type: ignore[assignment]
+    problem: RankingProblem
 
-    def __init__(self, problem: RankingProblem, settings: Settings, start: Model | None = None) -> None:
+    def __init__(self, problem: RankingProblem, settings: Resolved, start: Model | None = None) -> None:
         self.problem, self.settings, self.sides = problem, settings, problem.sides
         self.n_features, self.n_items = self.sides.encoder.n_features, len(problem.popularity)
         k = _padded(settings.n_factors)
@@ -104,17 +104,22 @@ class RankingSolver(Solver):
         self._blend(1.0)
 
     @classmethod
-    def check(cls, settings: Settings) -> None:
-        check_choice("The model for ranking", settings.model, ("fm",))
-        check_choice("The solver for ranking", settings.solver, (AUTO, "adagrad"))
-        check_choice("loss", loss_of(settings), tuple(LOSSES))
-        defaults = vars(Settings())
-        unused = [name for name in defaults if name not in _SETTINGS and vars(settings)[name] != defaults[name]]
-        if unused := unused + [name for name in settings.options if name != "loss"]:
-            raise FieldwiseError(f"{listed(unused)} does not apply to ranking. Remove it.")
+    def title(cls, settings: Settings) -> str:
+        return "ranking"
 
     @classmethod
-    def defaults(cls, problem: RankingProblem, settings: Settings) -> dict[str, Any]:  # type: ignore[override]
+    def applicable(cls, settings: Settings) -> set[str]:
+        return {"model", "task", "solver", "loss"} | names_in(CommonSettings)
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        super().check(settings)
+        check_choice("loss", loss_of(settings), RANKING_LOSSES)
+        if settings.user is None or settings.item is None:
+            raise FieldwiseError("Name both the column of users and the column of items (--user and --item).")
+
+    @classmethod
+    def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
         return {
             "n_factors": 64,
             "learning_rate": 0.1,
@@ -188,7 +193,7 @@ class RankingSolver(Solver):
             average += np.float32(share) * (newest - average)
 
     def epoch(self, number: int, progress: Progress) -> float:
-        rng, loss, weight = self.settings.random(4, number), 0.0, 0.0
+        rng, loss, weight = self.settings.random(Stream.EPOCH, number), 0.0, 0.0
         for chunk in self.problem.chunks(rng):
             order = rng.permutation(len(chunk))
             rivals = draw_rivals(self.chances, -(-len(chunk) // BATCH), N_RIVALS, rng)
@@ -199,10 +204,7 @@ class RankingSolver(Solver):
                 loss, weight = loss + (losses * rows.weights).sum(dtype=float), weight + rows.weights.sum(dtype=float)
                 progress.advance(len(rows))
         if not max(self.factors.max(), -self.factors.min(), loss / weight) < _LARGEST_SANE or not np.isfinite(loss):
-            raise FieldwiseError(
-                f"Training diverged at learning_rate={self.settings.learning_rate:g}. Lower it (--learning-rate), "
-                "or scale down any large numbers that are used as they are."
-            )
+            raise Diverged.at(self.settings.learning_rate)
         self.n_epochs += 1
         self._blend(max(2 / (self.n_epochs + 1), _NEWEST_SHARE))
         return float(loss / weight)
@@ -253,9 +255,6 @@ class RankingSolver(Solver):
         items[self.problem.popularity == 0, -1] = BARRED
         exams = self.problem.exams
         return 1 - float(np.mean([_ndcg(exam, summed(self.average, exam.queries)[0], items) for exam in exams]))
-
-    def shown(self, loss: float) -> float:
-        return loss
 
 
 def popularity_ndcg(problem: RankingProblem) -> float:

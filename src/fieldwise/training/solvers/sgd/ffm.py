@@ -19,10 +19,8 @@ _FIELDS_PER_GROUP = 20
 
 class FFMSolver(GradientSolver):
     largest_batch = 8
-
-    @property
-    def n_vectors(self) -> int:  # type: ignore[override]
-        return self.n_fields
+    is_field_aware = True
+    default_factors, factor_grid = 4, (4, 16)  # A feature has that many for every field.
 
     def _allocate(self, counts: np.ndarray) -> None:
         """Groups are equal runs of fields. Fields that share features stay in one, so that each has one owner."""

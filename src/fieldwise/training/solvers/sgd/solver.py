@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
-from fieldwise.kernels import ragged, updates
+from fieldwise.kernels import ragged
 from fieldwise.kernels.memory import aligned_zeros, padded
 from fieldwise.kernels.team import run_together
 from fieldwise.kernels.updates import DECAY, WEIGHT, WEIGHT_ACCUMULATOR, Pass, Step
@@ -21,14 +21,17 @@ from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Examples
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import AUTO, Settings
-from fieldwise.training.solvers.base import Solver
+from fieldwise.training.settings import AUTO, Resolved, Settings, Stream
+from fieldwise.training.solvers.base import Diverged, Grid, Solver
 
 INITIAL_LENGTH = 0.1  # of a new vector
 _PATIENT_STEPS = 10_000  # small vectors take some steps to grow, however few rows an epoch has
 _WORK_PER_CALL = 2**27  # floats stepped in one kernel call: some 50 ms, after which Ctrl-C is heard
 _WORK_PER_MEETING = 2**12  # floats that each thread must step in a batch to pay for the barrier
 _WORK_PER_START = 2**23  # and in a call, to pay for starting it
+_WORK_PER_ROW, _WORK_PER_ENTRY = 100, 16  # what each costs beside its vectors, in floats stepped
+_STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
+_RATES = (0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6)
 _DROPOUT_LENGTH = 2**13
 _LARGEST_SANE_SCORE = 1e4
 
@@ -40,14 +43,18 @@ class GradientSolver(Solver):
 
     largest_batch: int
     bounds: np.ndarray  # between the groups
-    n_vectors = 1  # for each feature
+    is_field_aware = False
+    default_factors = 16
+    factor_grid: tuple[int, ...] = (4, 16, 64)
+    parallelism = "merging"
 
-    def __init__(self, problem: Problem, settings: Settings, start: Model | None = None) -> None:
+    def __init__(self, problem: Problem, settings: Resolved, start: Model | None = None) -> None:
         super().__init__(problem, settings)
         self.n_features, self.n_fields = problem.n_features, len(problem.encoder.field_names)
         self.patience = int(np.clip(_PATIENT_STEPS // problem.train.n_rows, 2, 10))
+        self.n_vectors = self.n_fields if self.is_field_aware else 1  # for each feature
         self.k = padded(settings.n_factors)
-        self.width = max(problem.train.n_entries / problem.train.n_rows, 1)
+        self.width = max(problem.width, 1)
         require_memory(
             self.n_features * (40 + 8 * self.n_vectors * self.k),
             f"A model of {self.n_features:,} features with {self.n_vectors * settings.n_factors:,} factors each",
@@ -57,8 +64,7 @@ class GradientSolver(Solver):
         self.scalars = aligned_zeros(self.n_features, 4)
         self.scalars[:, 1:3] = 1
         self.duals = aligned_zeros(self.n_features * (settings.solver == "ftrl"), 2)
-        mean = np.clip(problem.mean, 1e-6, 1 - 1e-6)
-        self.bias = np.array([0 if problem.is_regression else np.log(mean / (1 - mean)), 1], np.float32)
+        self.bias = np.array([problem.objective.constant_score(problem.mean), 1], np.float32)
         self.counts, self.n_steps = np.zeros(self.n_features, np.float32), 0
         self._allocate(counts)
         if start is not None:
@@ -77,18 +83,35 @@ class GradientSolver(Solver):
 
     @classmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
-        width = problem.train.n_entries / problem.train.n_rows
+        # A row's entries all step at once, and their steps add up in its score. Plain SGD's do not shrink.
+        rate = min((0.15 if settings.solver == "sgd" else 0.8) / max(problem.width, 5), 0.15)
+        is_searched = AUTO in (settings.n_factors, settings.learning_rate, settings.l2)
         return {
             "solver": "ftrl" if settings.l1 else "adagrad",
-            "n_factors": 4 if settings.model == "ffm" else 16,
-            "learning_rate": float(f"{min((0.15 if settings.solver == 'sgd' else 0.8) / max(width, 5), 0.15):.1g}"),
+            "n_factors": cls.default_factors,
+            "learning_rate": float(f"{rate:.1g}"),
             "l2": 0.3,
             "linear_l2": 3.0 if settings.l2 == AUTO else settings.l2,
-            "dropout": 0.1
-            if AUTO in (settings.n_factors, settings.learning_rate, settings.l2) and settings.n_factors
-            else 0.0,
+            "dropout": 0.1 if is_searched and settings.n_factors else 0.0,
             "max_epochs": 50 if problem.valid and settings.early_stopping else 20,
         }
+
+    @classmethod
+    def grids(cls, given: Settings) -> dict[str, Grid]:
+        grids = {
+            "l2": Grid(_STRENGTHS),
+            "learning_rate": Grid(_RATES),
+            "dropout": Grid((0.0, 0.1, 0.25, 0.5)),
+            "n_factors": Grid(cls.factor_grid, least_gain=2e-3),  # More factors must pay for their time and size.
+        }
+        if given.l2 == AUTO:  # Otherwise it follows l2.
+            grids["linear_l2"] = Grid(_STRENGTHS)
+        return {name: grid for name, grid in grids.items() if getattr(given, name) == AUTO}
+
+    @classmethod
+    def row_work(cls, problem: Problem, settings: Resolved) -> float:
+        n_vectors = len(problem.encoder.field_names) if cls.is_field_aware else 1
+        return _WORK_PER_ROW + problem.width * (n_vectors * padded(settings.n_factors) + _WORK_PER_ENTRY)
 
     @abstractmethod
     def _allocate(self, counts: np.ndarray) -> None:
@@ -150,7 +173,7 @@ class GradientSolver(Solver):
 
     def _copy(self, features: Features) -> Factorization:
         weights = self.scalars[features, WEIGHT]
-        n_fields = self.n_fields if self.settings.model == "ffm" else None
+        n_fields = self.n_fields if self.is_field_aware else None
         copy, first = Factorization.zeros(len(weights), self.settings.n_factors, n_fields), 0
         copy.bias[0], copy.weights[0] = self.bias[WEIGHT], weights
         for vectors, _ in self._vectors():
@@ -175,16 +198,14 @@ class GradientSolver(Solver):
         """A batch is scored before any of its steps is made, so it is small for as long as steps are large."""
         settings = self.settings
         rate = settings.learning_rate / np.sqrt(float(self.bias[WEIGHT_ACCUMULATOR]))
-        curvature = 1.0 if self.problem.is_regression else 0.25
-        batch = int(np.clip(1 / (rate * curvature * (self.width + 1) * 2), 1, self.largest_batch))
+        objective = self.problem.objective
+        batch = int(np.clip(1 / (rate * objective.curvature * (self.width + 1) * 2), 1, self.largest_batch))
         adaptive, per_factor = settings.solver != "sgd", 1 / max(settings.n_factors, 1)
-        linear_l2 = settings.l2 if settings.linear_l2 == AUTO else settings.linear_l2
-        floats = settings.learning_rate, adaptive, per_factor, settings.l2, linear_l2, settings.l1
-        loss = updates.SQUARED if self.problem.is_regression else updates.LOGISTIC
-        return Step(loss, batch, *map(np.float32, floats))
+        floats = settings.learning_rate, adaptive, per_factor, settings.l2, settings.linear_l2, settings.l1
+        return Step(objective.kernel_loss, batch, *map(np.float32, floats))
 
     def epoch(self, number: int, progress: Progress) -> float:
-        rng = self.settings.random(4, number)
+        rng = self.settings.random(Stream.EPOCH, number)
         loss = weight = 0.0
         for chunk, order in self.problem.train.shuffled(rng):
             loss += self.learn(chunk, order, rng, progress)
@@ -197,17 +218,13 @@ class GradientSolver(Solver):
         dropout = self.settings.dropout
         kept = rng.random(_DROPOUT_LENGTH if dropout else 1) >= dropout
         scores = self._pass(chunk, order, (kept / (1 - dropout)).astype(np.float32), progress)
-        targets = chunk.targets.take(order)
-        if self.problem.is_regression:
-            losses = (scores - targets) ** 2
-        else:  # from the scores, since float32 probabilities would round to 1
-            losses = np.log1p(np.exp(-np.abs(scores))) + np.maximum(scores, 0) - targets * scores
+        losses = self.problem.objective.score_losses(scores, chunk.targets.take(order))
         return float((losses * chunk.weights.take(order)).sum(dtype=float))
 
     def end_epoch(self, number: int) -> None:
         with np.errstate(all="ignore"):  # a sum is finite only if every term is
             if not all(np.isfinite(np.einsum("i->", table.ravel())) for table in self._tables()):
-                raise self._diverged()
+                raise Diverged.at(self.settings.learning_rate)
 
     def blocks(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """What steps change, for workers to merge: the weights as one more run, and then `_vectors`."""
@@ -231,7 +248,7 @@ class GradientSolver(Solver):
             most_threads = int(np.clip(paid_for, 1, self.settings.n_threads))
             self._run(everything._replace(order=order[start:stop], scores=scores[start:stop]), step, most_threads)
             if not np.abs(scores[start:stop]).mean() < _LARGEST_SANE_SCORE:
-                raise self._diverged()
+                raise Diverged.at(self.settings.learning_rate)
             progress.advance(stop - start)
             self.n_steps, start = self.n_steps + stop - start, stop
         return scores
@@ -242,16 +259,6 @@ class GradientSolver(Solver):
         biases[:, :2] = self.bias
         run_together(lambda thread, arrivals: train(rows, biases[thread], arrivals, thread), n_threads)
         self.bias[:] = biases[0, :2]
-
-    def _diverged(self) -> Diverged:
-        return Diverged(
-            f"Training diverged at learning_rate={self.settings.learning_rate:g}. Lower it (--learning-rate), "
-            "or scale down any large numbers that are used as they are."
-        )
-
-
-class Diverged(FieldwiseError):
-    pass
 
 
 def cuts_of(rows: Rows, keys: np.ndarray, bounds: np.ndarray) -> np.ndarray | None:

@@ -1,0 +1,1 @@
+"""The PyTorch models on workers that add up their gradients at every step."""

@@ -1,0 +1,38 @@
+"""Logistic regression:  loss = −y log p − (1 − y) log(1 − p),  p = σ(score).
+
+y is the share of the row's weight that is positive: 0 or 1 for a label, and clicks over impressions with trials.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fieldwise.kernels import losses
+from fieldwise.objectives.base import Objective
+
+_SUREST = 1e-15  # a probability is kept this far from 0 and 1, so that one row cannot make a loss infinite
+_RAREST = 1e-6  # likewise the rate that a fit starts from
+
+
+class Binary(Objective):
+    name, task, link = "binary", "classification", "logistic"
+    score_units, goal = "log odds", "the probability that {target} is {positive}"
+    loss_metric, second_metric = "logloss", "auc"
+    metrics = ("auc", "logloss", "normalized_entropy", "calibration_ratio", "calibration_error")
+    kernel_loss, curvature = losses.LOGISTIC, 0.25
+
+    def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        chances = np.clip(predictions, _SUREST, 1 - _SUREST)
+        return -(targets * np.log(chances) + (1 - targets) * np.log1p(-chances))
+
+    def score_losses(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.log1p(np.exp(-np.abs(scores))) + np.maximum(scores, 0) - targets * scores
+
+    def tensor_loss(self, scores: Any, targets: Any, weights: Any) -> Any:
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
+        return binary_cross_entropy_with_logits(scores, targets, weights, reduction="sum")
+
+    def constant_score(self, mean: float) -> float:
+        rate = np.clip(mean, _RAREST, 1 - _RAREST)
+        return float(np.log(rate / (1 - rate)))

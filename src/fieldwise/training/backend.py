@@ -1,0 +1,104 @@
+"""The steps of a fit that need its rows. Here they are labelled rows in this process.
+
+The ranker, whose rows are interactions, and Ray, where they lie with workers, each replace some of these steps.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fieldwise.features.encoder import Encoder
+from fieldwise.features.labelled import Labelled
+from fieldwise.features.target import Target
+from fieldwise.models.model import Model
+from fieldwise.rows import Rows
+from fieldwise.training import registry
+from fieldwise.training.checkpoints import Checkpoint
+from fieldwise.training.data import interactions
+from fieldwise.training.data.dataset import Dataset, Store
+from fieldwise.training.data.passes import Passes
+from fieldwise.training.data.problem import Problem
+from fieldwise.training.data.scaling import Scaling
+from fieldwise.training.progress import QUIET, Progress
+from fieldwise.training.settings import Resolved, Settings, Stream
+from fieldwise.training.solvers.base import Solver, constant_loss
+from fieldwise.training.tuning import search
+from fieldwise.training.tuning.choice import Choice
+from fieldwise.training.tuning.column_kinds import choose_number_kinds
+
+# The sample of training rows that a model keeps to explain against: fewer where rows are long.
+BACKGROUND_ROWS, _FEWEST_BACKGROUND_ROWS, _BACKGROUND_ENTRIES = 256, 16, 2**16
+
+
+def background_of(train: Dataset, settings: Settings) -> Rows:
+    """Draws rows without replacement, in proportion to their weights (Efraimidis and Spirakis 2006)."""
+    rng = settings.random(Stream.BACKGROUND)
+    chunk = next(train.chunks(rng))
+    affordable = _BACKGROUND_ENTRIES * train.n_rows / max(train.n_entries, 1)
+    n_rows = int(np.clip(affordable, _FEWEST_BACKGROUND_ROWS, BACKGROUND_ROWS))
+    order = np.argsort(rng.exponential(size=len(chunk)) / np.maximum(chunk.weights, 1e-30), kind="stable")
+    return chunk.rows.take(order[:n_rows]).flat()
+
+
+class Backend:
+    def __init__(self, progress: Progress = QUIET) -> None:
+        self.progress, self.passes = progress, Passes(progress)
+
+    def plan(self, data: Labelled, settings: Settings) -> Encoder:
+        """Decides the kind of each column, and gives an encoder that has yet to learn."""
+        encoder = Encoder.plan(data.table, settings.columns, settings.fields, data.not_features, settings.n_threads)
+        if search.is_open(settings):
+            encoder.redeclare(choose_number_kinds(encoder, data, settings))
+        return encoder
+
+    def read(
+        self, data: Labelled, valid: Labelled | None, settings: Settings, store: Store, target: Target | None = None
+    ) -> Problem:
+        """Encodes the rows into `store`, and holds some out unless there are `valid` ones."""
+        solver_class = registry.solver_class(settings)
+        settings = replace(settings, early_stopping=settings.early_stopping and solver_class.needs_validation)
+        settings = interactions.with_id_columns(settings, data.given)
+        crosses = partial(solver_class.default_crosses, settings)
+        return self.passes.problem(self.plan(data, settings), data, valid, settings, store, target, crosses)
+
+    def read_more(
+        self, model: Model, encoder: Encoder, data: Labelled, settings: Settings, store: Store, forget_after: int | None
+    ) -> Problem:
+        """Encodes the rows of an update, and lets `encoder`, a copy of the model's, grow."""
+        n_rows, moved = self.passes.learn(encoder, data, [], settings, forget_after=forget_after)
+        self.progress.stage("Encoding", n_rows)
+        pieces, _, totals = self.passes.encode(encoder, data, model.target, store, None, settings)
+        totals.scaling(model.target)  # refuses rows that all weigh nothing
+        store.rescale = scaling = Scaling(**model.optimizer["scaling"])
+        return Problem(encoder, model.target, Dataset(store, pieces), None, scaling, totals, moved=moved)
+
+    def checkpoint(self, settings: Settings, data_digest: str) -> Checkpoint:
+        return Checkpoint.of(settings, data_digest)
+
+    def choose(self, problem: Problem, given: Settings, checkpoint: Checkpoint) -> Choice:
+        return search.choose(problem, given, self.progress)
+
+    def solver(self, problem: Problem, settings: Resolved) -> Solver:
+        return registry.solver_class(settings)(problem, settings)
+
+    def constant_loss(self, problem: Problem) -> float:
+        return constant_loss(problem)
+
+    def quality(self, problem: Problem, best: dict[str, Any]) -> dict[str, Any]:
+        """Says, for the model's summary, how its `best` epoch did beside a baseline."""
+        return {
+            "n_valid_rows": problem.valid.n_rows if problem.valid else 0,
+            "loss": best.get("valid_loss", best["train_loss"]),
+            "baseline_loss": problem.reported(self.constant_loss(problem)),
+        }
+
+    def background(self, problem: Problem, settings: Settings) -> Rows:
+        return background_of(problem.train, settings)
+
+    def remember(self, model: Model, problem: Problem, data: Labelled) -> Model:
+        """Adds who saw what to a model that has a user and an item column."""
+        return interactions.remember(model, data)

@@ -53,6 +53,11 @@ class CommonSettings:
         "Keep the epoch that does best on the validation rows, which are held out unless given.",
         flag="--no-early-stopping",
     )
+    effort: Literal["low", "normal", "high"] = setting(
+        "normal",
+        one_of("low", "normal", "high"),
+        'How much work goes into choosing what is left open: "low", "normal" or "high".',
+    )
     validation_time: str | None = setting(None, TEXT, "A column by which to hold out the latest rows.")
     validation_group: str | None = setting(None, TEXT, "A column by which to hold out whole groups of rows.")
     user: str | None = setting(

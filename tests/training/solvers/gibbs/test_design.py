@@ -107,13 +107,13 @@ def test_a_block_is_stored_once():
     assert (len(design.columns.rows), len(design.blocks[0].columns.rows)) == (500, 1000)
 
 
-def test_energies_count_through_blocks():
+def test_column_sums_count_through_blocks():
     rng = np.random.default_rng(0)
     rows, weights = rows_with_blocks(rng), rng.random(70)
     flat = rows.flat()
     of_entries = weights[flat.row_of_entries()]
     expected = [np.bincount(flat.features, of_entries * x, N_FEATURES) for x in (1, flat.values**2)]
-    np.testing.assert_allclose(TrainingDesign(rows, GROUPS, 2, 1).energies(weights), expected, rtol=1e-5)
+    np.testing.assert_allclose(TrainingDesign(rows, GROUPS, 2, 1).column_sums(weights), expected, rtol=1e-5)
 
 
 def test_a_feature_outside_the_model_never_reaches_a_kernel():

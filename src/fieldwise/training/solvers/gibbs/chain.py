@@ -13,9 +13,11 @@ from fieldwise.kernels.team import run_each
 from fieldwise.training.data.dataset import Examples
 from fieldwise.training.solvers.gibbs.design import TrainingDesign
 
-_NUMBERS_PER_STREAM = 2**17
+_NUMBERS_PER_STREAM = 2**17  # Streams are cut by size and not by thread, so no bit depends on the threads.
 _LARGEST_MARGIN = 30.0  # Φ(−30) is still a float64
-_BIAS_PRECISION = 0.01
+_BIAS_PRECISION = 0.01  # a standard deviation of 10, which is vague where the target's is 1
+_RAREST = 1e-6  # keeps the first bias finite where all rows have one label
+_SCALE_STEPS = 2  # of Metropolis in a sweep; each costs a pass over the scores
 _LINEAR_SHARE, _PAIR_SHARE = 0.5, 0.1  # a first guess of the terms' variances, where the target's is 1
 
 
@@ -27,7 +29,7 @@ def _require_finite(values: np.ndarray) -> None:
 
 
 class Probit:
-    """Each trial has a hidden normal around its row's score, and is positive if that is."""
+    """Each trial has a latent normal around its row's score, and is positive if that is (Albert and Chib 1993)."""
 
     def __init__(self, targets: np.ndarray, weights: np.ndarray) -> None:
         positive, negative = np.flatnonzero(targets > 0), np.flatnonzero(targets < 1)
@@ -37,7 +39,7 @@ class Probit:
         self.counts = self.shares * weights[self.rows]
 
     def residuals(self, scores: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        """The mean of each row's hidden normals less its score: drawn, or without `rng` as expected.
+        """Gives the mean of each row's latent normals less its score: drawn, or without `rng` as expected.
 
         One draw, moved towards its expectation, stands for a row's trials of one label. That is exact for one
         trial, and has the right mean and variance for any other number, whole or not.
@@ -52,7 +54,7 @@ class Probit:
 
 
 class Chain:
-    """The current draw of the parameters, the priors and the noise. A prior's mean is 0 unless it `has_mean`."""
+    """Holds the current draw of the parameters, the priors and the noise. A prior's mean is 0 unless it `has_mean`."""
 
     def __init__(
         self,
@@ -65,8 +67,8 @@ class Chain:
         self.design, self.targets, self.weights = design, examples.targets, examples.weights
         self.roots, self.has_mean = np.sqrt(self.weights), has_mean[:, None]
         self.probit = None if is_regression else Probit(self.targets, self.weights)
-        self.counts, self.energies = design.energies(self.weights)
-        _require_finite(self.energies)
+        self.counts, self.squared_norms = design.column_sums(self.weights)
+        _require_finite(self.squared_norms)
         trained = np.flatnonzero(self.counts)  # the rest are not drawn, and tell nothing about their prior
         shape = len(has_mean), design.n_features
         self.members = sparse.csr_array((np.ones(len(trained)), (design.groups[trained], trained)), shape)
@@ -75,29 +77,30 @@ class Chain:
 
         self.means, self.precisions, self.noise_variance = np.zeros_like(self.guesses), 1 / self.guesses, 1.0
         mean = np.average(self.targets, weights=self.weights.astype(float))
-        self.bias = float(mean if is_regression else ndtri(np.clip(mean, 1e-6, 1 - 1e-6)))
+        self.bias = float(mean if is_regression else ndtri(np.clip(mean, _RAREST, 1 - _RAREST)))
         self._noise = np.zeros(design.parameters.shape, np.float32)
         spreads = np.sqrt(self.guesses[design.groups[trained], 1:])
         design.parameters[trained, 1:] = spreads * rng.standard_normal(spreads.shape, np.float32)
         self._score()
 
     def _guessed_variances(self) -> np.ndarray:
-        """Prior variances at which the linear term and the pair term each explain a fixed share of the target.
+        """Gives the prior variances at which the linear and the pair term each explain a fixed share of the target.
 
         They shrink as rows grow wider, so that one hyperprior suits 2 fields and 39.
         """
-        k, energies = self.design.n_factors, self.members @ self.energies
-        largeness = np.maximum(energies / np.maximum(self.members @ self.counts, 1e-30), 1)
-        width = max((energies / largeness).sum() / self.weights.sum(dtype=float), 2)
-        factor = np.sqrt(_PAIR_SHARE / (max(k, 1) * width * (width - 1) / 2))
-        return np.array([_LINEAR_SHARE / width] + [factor] * k) / largeness[:, None]
+        k, squared_norms = self.design.n_factors, self.members @ self.squared_norms
+        # A field of large numbers gets a prior that is tighter by their mean square.
+        mean_squares = np.maximum(squared_norms / np.maximum(self.members @ self.counts, 1e-30), 1)
+        width = max((squared_norms / mean_squares).sum() / self.weights.sum(dtype=float), 2)
+        factor_variance = np.sqrt(_PAIR_SHARE / (max(k, 1) * width * (width - 1) / 2))
+        return np.array([_LINEAR_SHARE / width] + [factor_variance] * k) / mean_squares[:, None]
 
     def _score(self) -> None:
         self.scores = self.design.score(self.roots) + np.float32(self.bias)
         _require_finite(self.scores)
 
     def draw_priors(self, rng: np.random.Generator) -> None:
-        """Each field's precision and mean, for the weights and each factor. The hyperprior counts as one feature."""
+        """Draws each field's precision and mean, for the weights and each factor. The hyperprior acts as a feature."""
         parameters = self.design.parameters.astype(float)
         sums, squares, count = self.members @ parameters, self.members @ parameters**2, self.sizes + 1
         means = self.has_mean * sums / count
@@ -105,7 +108,7 @@ class Chain:
         self.means = self.has_mean * rng.normal(means, (self.precisions * count) ** -0.5)
 
     def parameters(self, rng: np.random.Generator | None = None) -> np.ndarray:
-        """Weights and factors. A feature that no row has gets its prior's mean, or with `rng` a draw from it."""
+        """Gives weights and factors. A feature that no row has gets its prior's mean, or with `rng` a draw from it."""
         parameters, unseen = self.design.parameters.copy(), np.flatnonzero(self.counts == 0)
         groups = self.design.groups[unseen]
         means = self.means[groups]
@@ -117,9 +120,9 @@ class Chain:
         self.noise_variance = float((1 + squares) / rng.chisquare(1 + len(self.targets)))
 
     def draw_scale(self, probit: Probit, rng: np.random.Generator) -> None:
-        """Metropolis steps that multiply all scores, and the priors with them, by one number.
+        """Takes Metropolis steps that multiply all scores, and the priors with them, by one number.
 
-        Hidden normals and parameters hold each other's scale in place, so that alone they change it very slowly.
+        Latent normals and parameters hold each other's scale in place, so that alone they change it very slowly.
         """
         margins, powers = probit.signs * self.scores[probit.rows], np.array([2] + [1] * self.design.n_factors)
 
@@ -129,7 +132,8 @@ class Chain:
             return (probit.counts * log_ndtr(scale * margins)).sum() + priors / 2 + log_scale
 
         log_scale, density = 0.0, log_density(0.0)
-        for step in rng.normal(0, 4 / np.sqrt(probit.counts.sum() + 16), 2):
+        step_size = 4 / np.sqrt(probit.counts.sum() + 16)  # The posterior narrows as 1 / √trials; at most 1.
+        for step in rng.normal(0, step_size, _SCALE_STEPS):
             if (proposed := log_density(log_scale + step)) > density - rng.exponential():
                 log_scale, density = log_scale + step, proposed
         if log_scale:
@@ -139,7 +143,7 @@ class Chain:
             self.means, self.precisions = self.means * scale ** (powers / 2), self.precisions / scale**powers
 
     def draw_parameters(self, rng: np.random.Generator | None) -> None:
-        """The bias, weights and factors. Without `rng` each takes its most probable value, which is ALS."""
+        """Draws the bias, weights and factors. Without `rng` each takes its most probable value, which is ALS."""
         residuals = self.probit.residuals(self.scores, rng) if self.probit else self.targets - self.scores
         prior = 0 if rng is None else _BIAS_PRECISION * self.noise_variance
         precision = self.weights.sum(dtype=float) + prior
@@ -175,8 +179,8 @@ class Chain:
         self.draw_priors(rng)
 
     def state(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("bias", "means", "precisions", "noise_variance")}
-        return own | {"parameters": self.design.parameters}
+        scalars = {name: getattr(self, name) for name in ("bias", "means", "precisions", "noise_variance")}
+        return scalars | {"parameters": self.design.parameters}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.bias, self.means, self.precisions = state["bias"], state["means"], state["precisions"]

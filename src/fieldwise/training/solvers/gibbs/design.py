@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fieldwise.kernels import gibbs
-from fieldwise.kernels.gibbs import Columns, Shared, Sweep
-from fieldwise.kernels.gibbs_tiles import TILE
+from fieldwise.kernels.gibbs.blocks import N_STATISTICS, SharedRows, sweep_block
+from fieldwise.kernels.gibbs.columns import Columns, Sweep
+from fieldwise.kernels.gibbs.features import find_runs, summarize, sweep_features
+from fieldwise.kernels.gibbs.tiles import TILE
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.simd import Lanes
 from fieldwise.kernels.team import run_each, run_together
@@ -20,17 +21,18 @@ from fieldwise.limits import MAX_FIELDS
 from fieldwise.models.factorization import Factorization
 from fieldwise.rows import Rows, offsets_of, side_by_side
 
-ENTRIES_PER_THREAD = 2**13  # fewer do not pay for a thread, or for a meeting
-_FEATURE_COST = 16  # in entries
+ENTRIES_PER_THREAD = 2**13  # fewer do not pay for a thread, or for a barrier
+_FEATURE_COST = 16  # what drawing a feature costs beside its rows, in entries
+_SCORING_SPEEDUP = 8  # an entry is scored about this many times as fast as it is swept
 
 
 def n_lanes(n_factors: int) -> int:
-    """Room for a weight, the factors and a residual."""
+    """Counts the floats in a row that has room for a weight, the factors and a residual."""
     return _whole_tiles(n_factors + 2)
 
 
 def factorization_of(biases: Any, parameters: np.ndarray) -> Factorization:
-    """From `parameters` of shape (draws, features, 1 + k)."""
+    """Makes the FM from `parameters` of shape (draws, features, 1 + k)."""
     n_draws, n_features, width = parameters.shape
     model = Factorization.zeros(n_features, width - 1, n_draws=n_draws)
     model.bias[:], model.weights[:] = biases, parameters[..., 0]
@@ -43,11 +45,10 @@ def _whole_tiles(n: Any) -> Any:
 
 
 def _shares(work: np.ndarray, n_parts: int) -> np.ndarray:
-    """Bounds that cut items into parts of about equal work, given the running total of work from before the first."""
+    """Gives bounds that cut items into parts of even work, from its running total, which starts before them."""
     middles = (work[:-1] + work[1:]) / 2
-    return np.concatenate(
-        [[0], np.searchsorted(middles, np.linspace(work[0], work[-1], n_parts + 1)[1:-1]), [len(middles)]]
-    )
+    even_cuts = np.linspace(work[0], work[-1], n_parts + 1)[1:-1]
+    return np.concatenate([[0], np.searchsorted(middles, even_cuts), [len(middles)]])
 
 
 def _columns(rows: Rows, n_features: int) -> Columns:
@@ -62,7 +63,7 @@ def _columns(rows: Rows, n_features: int) -> Columns:
 
 
 class Design:
-    """Rows in which a stand-in feature, numbered after the real ones, takes the place of each row of a block."""
+    """Holds rows in which a stand-in feature, numbered after the real ones, takes the place of each row of a block."""
 
     def __init__(self, rows: Rows, n_features: int, n_factors: int, n_threads: int) -> None:
         rows.check(n_features, MAX_FIELDS)
@@ -83,11 +84,11 @@ class Design:
 
     @property
     def parameters(self) -> np.ndarray:
-        """A view with each feature's weight, and then its factors."""
+        """Gives a view with each feature's weight, and then its factors."""
         return self.table[: self.n_features, : self.n_factors + 1]
 
     def score(self, roots: np.ndarray) -> np.ndarray:
-        """The rows' scores without a bias. Readies a sweep, in which the rows weigh the squares of `roots`."""
+        """Gives the rows' scores without a bias, and readies a sweep in which the rows weigh the squares of `roots`."""
         for pool, first in self.pools:
             stand_ins = self.table[first : first + len(pool)]
             stand_ins[:, 0] = self._summarize(pool, np.ones(len(pool), np.float32), stand_ins)
@@ -97,16 +98,17 @@ class Design:
         scores = np.empty(len(rows), np.float32)
 
         def fill(span: tuple[int, int]) -> None:
-            own, entries = slice(*span), (rows.offsets[span[0] :], rows.features, rows.values)
-            gibbs.summarize(*entries, self.table, self.is_factor, roots[own], self.lanes, out[own], scores[own])
+            part = slice(*span)
+            entries = rows.offsets[part.start :], rows.features, rows.values
+            summarize(*entries, self.table, self.is_factor, roots[part], self.lanes, out[part], scores[part])
 
-        n_threads = int(np.clip(len(rows.features) // (8 * ENTRIES_PER_THREAD), 1, self.n_threads))
+        n_threads = int(np.clip(len(rows.features) // (_SCORING_SPEEDUP * ENTRIES_PER_THREAD), 1, self.n_threads))
         run_each(fill, pairwise(np.linspace(0, len(rows), n_threads + 1, dtype=int)), n_threads)
         return scores
 
 
 class TrainingDesign(Design):
-    """A design whose parameters can be swept. `groups` gives the prior of each feature."""
+    """Adds what a sweep of the parameters needs. `groups` gives the prior of each feature."""
 
     def __init__(self, rows: Rows, groups: np.ndarray, n_factors: int, n_threads: int) -> None:
         self.groups, n_features = groups.astype(np.int32), len(groups)
@@ -121,8 +123,8 @@ class TrainingDesign(Design):
         self._gathered = [aligned_zeros(self.lanes.count + 1, size + 2 * TILE) for size in sizes]
         self._small = [aligned_zeros(TILE + 2, self.lanes.count) for _ in sizes]
 
-    def energies(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each feature, the sums of weight and of weight · x² over the rows that have it."""
+    def column_sums(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Gives for each feature the sums of weight and of weight · x² over the rows that have it."""
 
         def sums(columns: Columns, row_weights: np.ndarray) -> np.ndarray:
             shape = len(columns.offsets) - 1, len(row_weights)
@@ -133,55 +135,57 @@ class TrainingDesign(Design):
 
         found = sums(self.columns, weights.astype(float))
         for block in self.blocks:
-            own = sums(block.columns, found[0, block.first_stand_in :][: len(block.places) - 1])
-            found[:, block.first_feature :][:, : own.shape[1]] += own
+            in_block = sums(block.columns, found[0, block.first_stand_in :][: len(block.places) - 1])
+            found[:, block.first_feature :][:, : in_block.shape[1]] += in_block
         return found[0, : self.n_features], found[1, : self.n_features]
 
-    def _shared(self, pool: Rows, first_stand_in: int, lengths: np.ndarray) -> Shared:
+    def _shared(self, pool: Rows, first_stand_in: int, lengths: np.ndarray) -> SharedRows:
         first = int(pool.features.min(initial=self.n_features))
-        own = replace(pool, features=pool.features - np.int32(first))
+        from_zero = replace(pool, features=pool.features - np.int32(first))
         places = offsets_of(_whole_tiles(lengths[first_stand_in : first_stand_in + len(pool)]))
-        return Shared(_columns(own, own.features.max(initial=0) + 1), first, first_stand_in, places)
+        return SharedRows(_columns(from_zero, from_zero.features.max(initial=0) + 1), first, first_stand_in, places)
 
     def _stages(self, lengths: np.ndarray) -> np.ndarray:
         """Threads split each large run of features that share no row. Thread 0 takes whatever lies between."""
         starts_run = np.zeros(self.n_features, bool)
-        gibbs.find_runs(self.columns, np.zeros(len(self.rows), np.int32), starts_run)
+        find_runs(self.columns, np.zeros(len(self.rows), np.int32), starts_run)
         runs = np.concatenate([[0], np.flatnonzero(starts_run), [self.n_features]])
         work = offsets_of(lengths + _FEATURE_COST * (lengths > 0))
         stages, done = [], 0
-        for run in np.flatnonzero((np.diff(work[runs]) >= ENTRIES_PER_THREAD) & (np.diff(runs) > 1)):
+        is_worth_splitting = (np.diff(work[runs]) >= ENTRIES_PER_THREAD) & (np.diff(runs) > 1)
+        for run in np.flatnonzero(is_worth_splitting):
             start, stop = runs[run : run + 2]
-            stages += [[done] + [start] * self.n_threads] * int(start > done)
+            if start > done:
+                stages.append([done] + [start] * self.n_threads)
             stages.append(start + _shares(work[start : stop + 1], self.n_threads))
             done = stop
         return np.array([*stages, [done] + [self.n_features] * self.n_threads], np.int64)
 
     def rescale(self, scale: float) -> None:
-        """Multiply every score by `scale`, after `score` and before `sweep`."""
+        """Multiplies every score by `scale`, after `score` and before `sweep`."""
         factors = np.where(self.is_factor, np.float32(scale**0.5), np.float32(1))
         self.cache *= factors
         factors[0] = scale
         self.table *= factors
 
     def sweep(self, residuals: np.ndarray, means: np.ndarray, precisions: np.ndarray, noise: np.ndarray) -> None:
-        """Draw every weight and factor once, after `score`. The `residuals` are multiplied by its roots."""
+        """Draws every weight and factor once, after `score`. The `residuals` are multiplied by its roots."""
         self.cache[:, -1] = residuals
         means, precisions = np.ascontiguousarray(means, np.float32), np.ascontiguousarray(precisions, np.float32)
         sweep = Sweep(self.table, self.cache, self.is_factor, self.groups, means, precisions, noise)
         run_together(partial(self._sweep_features, sweep), self.n_threads)
         for block in self.blocks:
             n_rows = len(block.places) - 1
-            scratch = np.empty((n_rows, gibbs.N_STATISTICS)), aligned_zeros(n_rows, self.lanes.count)
+            scratch = np.empty((n_rows, N_STATISTICS)), aligned_zeros(n_rows, self.lanes.count)
             bounds = _shares(block.places, self.n_threads)
             run_together(partial(self._sweep_block, sweep, block, bounds, scratch), self.n_threads)
 
     def _sweep_features(self, sweep: Sweep, thread: int, arrivals: np.ndarray) -> None:
         scratch = self._small[thread], self._gathered[thread]
-        gibbs.sweep_features(self.columns, sweep, self.lanes, self.stages, *scratch, arrivals, thread)
+        sweep_features(self.columns, sweep, self.lanes, self.stages, *scratch, arrivals, thread)
 
     def _sweep_block(
-        self, sweep: Sweep, block: Shared, bounds: np.ndarray, shared: tuple, thread: int, arrivals: np.ndarray
+        self, sweep: Sweep, block: SharedRows, bounds: np.ndarray, shared: tuple, thread: int, arrivals: np.ndarray
     ) -> None:
         scratch = self._small[thread], self._gathered[0], *shared
-        gibbs.sweep_block(self.columns, block, sweep, self.lanes, bounds, *scratch, arrivals, thread)
+        sweep_block(self.columns, block, sweep, self.lanes, bounds, *scratch, arrivals, thread)

@@ -18,13 +18,13 @@ from threadpoolctl import ThreadpoolController
 from fieldwise.kernels.team import run_each
 from fieldwise.models.factorization import Factorization
 
-_FEATURES_PER_PART = 2**12
+_FEATURES_PER_PART = 2**12  # so that a part of 128 factors, 2 MB, stays in the cache
 _blas = cache(ThreadpoolController)
 _blas_lock = threading.Lock()  # the limit on its threads holds for the whole process
 
 
-class Collapse:
-    """A running mean of draws with at most `rank` factors. Errors in a feature's vector count by its `importance`."""
+class PosteriorMean:
+    """Keeps the mean of draws in `rank` factors. Errors in a feature's vector count by its `importance`."""
 
     def __init__(self, importance: np.ndarray, rank: int, n_threads: int = 1) -> None:
         self.rank, self._n_threads = rank, n_threads
@@ -34,16 +34,21 @@ class Collapse:
         self._factors, self._width = np.zeros((2 * rank, len(importance)), np.float32), 0
 
     def add(self, bias: float, weights: np.ndarray, factors: np.ndarray, share: float = 1.0) -> None:
-        """Count a draw `share` times. Its factors have shape (features, k), where k is at most the rank."""
+        """Counts a draw `share` times. Its factors have shape (features, k), where k is at most the rank."""
         k = factors.shape[1]
         if self._width + k > len(self._factors):
             self._factors[: self.rank], self._width = self._leading(), self.rank
         np.multiply(factors.T, np.float32(np.sqrt(share)), out=self._factors[self._width : self._width + k])
-        self._width, self._share, self._bias = self._width + k, self._share + share, self._bias + share * bias
+        self._width += k
+        self._share += share
+        self._bias += share * bias
         self._weights += share * weights.astype(float)
 
     def _leading(self) -> np.ndarray:
-        """Parts are fixed and BLAS keeps to one thread, so that no bit depends on the number of threads."""
+        """Gives the factors along their leading principal directions.
+
+        Parts are fixed and BLAS keeps to one thread, so that no bit depends on the number of threads.
+        """
         factors = self._factors[: self._width]
         if self._width <= self.rank:
             return factors
@@ -62,7 +67,7 @@ class Collapse:
         return leading
 
     def mean(self) -> Factorization:
-        """One FM with `rank` factors. Asking for it does not change what later draws give."""
+        """Gives one FM with `rank` factors. Asking for it does not change what later draws give."""
         model, leading = Factorization.zeros(len(self._weights), self.rank), self._leading()
         model.bias[0], model.weights[0] = self._bias / self._share, self._weights / self._share
         model.factors[0, :, 0, : len(leading)] = leading.T / np.float32(np.sqrt(self._share))

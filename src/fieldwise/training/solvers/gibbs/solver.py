@@ -22,24 +22,24 @@ from fieldwise.training.solvers.base import Challenge, Solver
 from fieldwise.training.solvers.gibbs.chain import Chain
 from fieldwise.training.solvers.gibbs.design import Design, TrainingDesign, factorization_of, n_lanes
 from fieldwise.training.solvers.gibbs.matching import matching_chances, matching_scores
-from fieldwise.training.solvers.gibbs.posterior_mean import Collapse
+from fieldwise.training.solvers.gibbs.posterior_mean import PosteriorMean
 
-N_KEPT_DRAWS = 16
-_CALIBRATION_ROWS = 2**15
-_SWEEPS_TO_LEARN_PRIORS = 30
-_FEWEST_SWEEPS, _MOST_SWEEPS = 100, 300
+N_KEPT_DRAWS = 16  # enough to tell a standard deviation to within a fifth
+_CALIBRATION_ROWS = 2**15  # ample for a slope and an offset
+_SWEEPS_TO_LEARN_PRIORS = 30  # The priors settle long before the predictions do.
+_FEWEST_SWEEPS, _MOST_SWEEPS = 100, 300  # The excess loss falls as 1 / sweeps, and past 300 is within the noise.
 _MOST_ROWS_TO_CHALLENGE = 1_000_000
 _WORK_PER_VISIT, _VISITS_PER_FEATURE = 4.5, 25  # as timed, in the floats that AdaGrad steps meanwhile
 _POINT_ESTIMATE_SHRINKAGE = 4  # one set of factors needs a tighter prior than an average over many
 
 
-def collapsed_rank(n_factors: int) -> int:
-    """The number of factors of the FM that stands for the mean of the draws."""
+def posterior_mean_rank(n_factors: int) -> int:
+    """Gives the number of factors of the FM that stands for the mean of the draws."""
     return max(min(8 * n_factors, 64), 2 * n_factors)
 
 
 def _priors(problem: Problem, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """Each feature's prior, which is that of its field, and whether each prior has a mean to learn.
+    """Gives each feature's prior, which is that of its field, and whether each prior has a mean to learn.
 
     Only a field with exactly one entry in every row has: elsewhere, a value that was never seen makes no entry,
     and so counts as zero, which must then be a typical value.
@@ -56,7 +56,8 @@ def _priors(problem: Problem, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     for feature, (_, field) in dict(zip(problem.column_starts(), encoder.starts().values(), strict=True)).items():
         if feature < len(groups) and groups[feature] < 0:
             groups[feature] = owners[field]
-    return groups[np.maximum.accumulate(np.where(groups < 0, 0, np.arange(len(groups))))], has_mean
+    last_with_a_group = np.maximum.accumulate(np.where(groups < 0, 0, np.arange(len(groups))))
+    return groups[last_with_a_group], has_mean
 
 
 def _loss_after_four_times_as_many(losses: list[float]) -> float:
@@ -69,14 +70,14 @@ def _loss_after_four_times_as_many(losses: list[float]) -> float:
 
 
 def _in_sweep_order(examples: Examples) -> Examples:
-    """The rows that weigh anything, sorted by their first feature so that its field is read in order."""
+    """Gives the rows that weigh anything, sorted by their first feature so that its field is read in order."""
     kept, rows = np.flatnonzero(examples.weights > 0), examples.rows
     firsts = np.append(rows.features, 0)[rows.offsets[kept]]
     return examples.take(kept[np.argsort(firsts, kind="stable")])
 
 
 class SweepSolver(Solver):
-    """What Gibbs sampling and ALS share: all rows in memory, by feature."""
+    """Gibbs sampling and ALS both hold all rows in memory, by feature."""
 
     name: str
     not_applicable: tuple[str, ...] = ("learning_rate", "l1", "dropout")
@@ -103,11 +104,11 @@ class SweepSolver(Solver):
         self._prepare(examples)
 
     def _floats(self, n_rows: int, n_features: int) -> int:
-        """About the most that it holds at once, beside the rows' entries."""
+        """Estimates the most floats that it holds at once, beside the rows' entries."""
         return n_lanes(self.settings.n_factors) * (2 * n_rows + 8 * n_features)
 
     def _prepare(self, examples: Examples) -> None:
-        """Set up what a subclass adds to the chain."""
+        """Sets up what a subclass adds to the chain."""
 
     @classmethod
     def title(cls, settings: Settings) -> str:
@@ -126,9 +127,9 @@ class SweepSolver(Solver):
         return loss / float(rows.weights.sum(dtype=float) or 1)
 
     def _valid_predictions(self, valid: Dataset) -> np.ndarray:
-        """Those of the chain's current parameters."""
-        own = self.chain.design
-        self._valid = self._valid or Design(valid.whole.rows, own.n_features, own.n_factors, own.n_threads)
+        """Predicts the validation rows from the chain's current parameters."""
+        train = self.chain.design
+        self._valid = self._valid or Design(valid.whole.rows, train.n_features, train.n_factors, train.n_threads)
         self._valid.parameters[:] = self.chain.parameters()
         return self._predictions(self._valid.score(np.ones(valid.n_rows, np.float32)) + self.chain.bias)
 
@@ -140,7 +141,7 @@ class SweepSolver(Solver):
 
 
 class ALSSolver(SweepSolver):
-    """The most probable parameters. Where `l2` is "auto", the priors are those that a short chain ends with."""
+    """Finds the most probable parameters. Where `l2` is "auto", the priors are those that a short chain ends with."""
 
     name = "als"
     not_applicable = ("negative_sampling_rate", *SweepSolver.not_applicable)  # which shifts log odds, not probits
@@ -182,8 +183,8 @@ class ALSSolver(SweepSolver):
         return {}
 
 
-class CollapsedGibbsSolver(SweepSolver):
-    """The posterior mean as one FM, which AdaGrad can update. A classifier's link is logistic.
+class PosteriorMeanSolver(SweepSolver):
+    """Gives the posterior mean as one FM, which AdaGrad can update. A classifier's link is logistic.
 
     The draw of sweep t counts t times. The first sweeps then hardly count, and the fit can stop after any.
     """
@@ -197,12 +198,14 @@ class CollapsedGibbsSolver(SweepSolver):
         return {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": _MOST_SWEEPS}
 
     def _floats(self, n_rows: int, n_features: int) -> int:
-        collapsed = n_lanes(collapsed_rank(self.settings.n_factors)) * (2 * n_rows + 9 * n_features)
-        return super()._floats(n_rows, n_features) + collapsed
+        mean = n_lanes(posterior_mean_rank(self.settings.n_factors)) * (2 * n_rows + 9 * n_features)
+        return super()._floats(n_rows, n_features) + mean
 
     def _prepare(self, examples: Examples) -> None:
         settings = self.settings
-        self.collapse = Collapse(self.chain.energies, collapsed_rank(settings.n_factors), settings.n_threads)
+        self.posterior_mean = PosteriorMean(
+            self.chain.squared_norms, posterior_mean_rank(settings.n_factors), settings.n_threads
+        )
         self._sampled = np.arange(0, len(examples), len(examples) // _CALIBRATION_ROWS + 1)
         self._sample = examples.take(self._sampled)
         self._examples, self._n_sweeps = examples, 0
@@ -218,21 +221,21 @@ class CollapsedGibbsSolver(SweepSolver):
         chain, self._n_sweeps, self._scorer = self.chain, number, None
         chain.step(self.settings.random(Stream.GIBBS, number))
         parameters = chain.parameters()
-        self.collapse.add(chain.bias, parameters[:, 0], parameters[:, 1:], number)
+        self.posterior_mean.add(chain.bias, parameters[:, 0], parameters[:, 1:], number)
         self._average("scores", chain.scores)
         progress.advance(self.problem.train.n_rows)
         return self._loss(self._average("sample", self._predictions(chain.scores[self._sampled])), self._sample)
 
     def validate(self, valid: Dataset) -> float:
-        """The loss of the draws' mean prediction; after the last sweep, that of the model itself."""
+        """Gives the loss of the draws' mean prediction; after the last sweep, that of the model itself."""
         mean = self._average("valid", self._valid_predictions(valid))
         return super().validate(valid) if self._n_sweeps == self.settings.max_epochs else self._loss(mean, valid.whole)
 
     def scorer(self) -> Factorization:
-        """For a classifier, rescaled to give the draws' mean probabilities, which allows for their spread."""
+        """A classifier is rescaled to give the draws' mean probabilities, which allows for their spread."""
         if self._scorer is None:
-            n_threads, model = self.settings.n_threads, self.collapse.mean()
-            if self.collapse.rank:
+            n_threads, model = self.settings.n_threads, self.posterior_mean.mean()
+            if self.posterior_mean.rank:
                 model = matching_scores(model, self._examples, self._means["scores"], n_threads)
             if self.is_probit:
                 model = matching_chances(model, self._sample, self._means["sample"], n_threads)
@@ -240,16 +243,16 @@ class CollapsedGibbsSolver(SweepSolver):
         return self._scorer
 
     def optimizer(self) -> dict[str, Any]:
-        """What AdaGrad would have after a pass over the same rows, so that its steps are as careful."""
-        chain, rank = self.chain, self.collapse.rank
-        squared_slope = self.problem.objective.curvature * chain.noise_variance
-        sums = (1 + squared_slope * chain.energies).astype(np.float32)
+        """Gives what AdaGrad would have after a pass over the same rows, so that its steps are as careful."""
+        chain, rank = self.chain, self.posterior_mean.rank
+        squared_gradient = self.problem.objective.curvature * chain.noise_variance
+        sums = (1 + squared_gradient * chain.squared_norms).astype(np.float32)
         rate = min(0.8 / max(self.problem.width, 1), 0.1)
         return {
             "counts": chain.counts.astype(np.float32),
             "weight_sums": sums,
             "factor_sums": [sums],
-            "bias_sum": 1 + squared_slope * float(chain.weights.sum(dtype=float)),
+            "bias_sum": 1 + squared_gradient * float(chain.weights.sum(dtype=float)),
             "duals": np.zeros((0, 2), np.float32),
             "n_steps": self.problem.train.n_rows,
             "settings": {
@@ -263,15 +266,19 @@ class CollapsedGibbsSolver(SweepSolver):
         }
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"collapse": self.collapse.state(), "means": self._means, "n_sweeps": self._n_sweeps}
+        return super().state() | {
+            "posterior_mean": self.posterior_mean.state(),
+            "means": self._means,
+            "n_sweeps": self._n_sweeps,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.collapse.restore(state["collapse"])
+        self.posterior_mean.restore(state["posterior_mean"])
         self._means, self._n_sweeps = state["means"], state["n_sweeps"]
 
 
-class GibbsSolver(CollapsedGibbsSolver):
+class GibbsSolver(PosteriorMeanSolver):
     """A regression also keeps a few draws, evenly spaced over the chain's second half, for intervals."""
 
     @classmethod

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-TILE = 8
+TILE = 8  # the float32 lanes of a 256-bit vector
 
 # Each round combines vectors `distance` apart. On x86 these are unpack, shuffle and permute.
 _ROUNDS = (
@@ -18,7 +18,7 @@ _ROUNDS = (
 
 @intrinsic
 def transpose(_: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
-    """`target[j · target_stride + i] = source[i · source_stride + j]` for i and j below 8."""
+    """Sets `target[j · target_stride + i] = source[i · source_stride + j]` for i and j below 8."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def line(pointer: Any, stride: Any, i: int) -> Any:
@@ -27,7 +27,7 @@ def transpose(_: Any, source: Any, source_stride: Any, target: Any, target_strid
 
         vectors = [builder.load(line(args[0], args[1], i), align=4) for i in range(TILE)]
         for distance, *picks in _ROUNDS:
-            masks = [ir.Constant(ir.VectorType(ir.IntType(32), TILE), list(own)) for own in picks]
+            masks = [ir.Constant(ir.VectorType(ir.IntType(32), TILE), list(pick)) for pick in picks]
             vectors = [
                 builder.shuffle_vector(vectors[i & ~distance], vectors[i | distance], masks[bool(i & distance)])
                 for i in range(TILE)

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fieldwise.kernels.field_blocks import by_strip, load_square, off_diagonal, side, store_square, transposed
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.losses import loss_gradient
 from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
-from fieldwise.kernels.squares import by_strip, load_square, off_diagonal, side, store_square, transposed
 from fieldwise.kernels.team import meet
 from fieldwise.kernels.updates import (
     WEIGHT,

@@ -14,13 +14,13 @@ from fieldwise.training.data.interactions import are_in, ids_in, sets_of
 from fieldwise.training.solvers.ranking.lists import QUERIES_PER_BLOCK, best_products, list_metrics
 from fieldwise.training.solvers.ranking.problem import Positives
 
-_LISTS_AT_A_TIME = 16 * QUERIES_PER_BLOCK
+_LISTS_AT_A_TIME = 16 * QUERIES_PER_BLOCK  # so that memory does not grow with the number of users
 
 
 def evaluate_ranker(
     model: Model, data: Any, top: int = 10, n_threads: int = 1, per_row: bool = False, y: Any = None
 ) -> dict[str, Any]:
-    """Means over one list for each user of `data`, with no context; or `per_row`, one in each row's context.
+    """Gives means over one list for each user of `data`, with no context; or `per_row`, one in each row's context.
 
     Rows that no list can hold are skipped: those whose item training never had, or had with that user.
     """

@@ -1,4 +1,4 @@
-"""Fold in users that an FM has never met: fit their ids' parameters to a few rows, with all else held still.
+"""Folds in users that an FM has never met: fit their ids' parameters to a few rows, with all else held still.
 
 A user's vector and weight θ are those most probable under the Gaussian that the known users' follow. A score
 is linear in θ, so this is a small convex problem:
@@ -23,13 +23,13 @@ from fieldwise.tables.table import Batch, Table
 from fieldwise.training.data.interactions import ids_in
 from fieldwise.training.solvers.ranking.sides import summed
 
-Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]  # from scores to a total and its slopes
+Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]  # from scores to a total and its gradients
 Evidence = Callable[[list[int], int], tuple[np.ndarray, np.ndarray, Loss]]  # from rows and a draw: s, scores, loss
-_USERS_IN_PRIOR = 5000
+_USERS_IN_PRIOR = 5000  # enough to estimate the covariance of some hundreds of factors
 
 
 def fold_in(recommender: Recommender, queries: Batch, numbers: np.ndarray, vectors: np.ndarray, seen: Table) -> None:
-    """Change in place the `vectors` of the queries whose users are new, and have rows in `seen`."""
+    """Changes in place the `vectors` of the queries whose users are new, and have rows in `seen`."""
     model, name = recommender.model, recommender.users.name
     coders = [coder for coder in model.encoder.coders if isinstance(coder, CategoricalCoder) and coder.source == name]
     if not coders or coders[0].size < 3 or (numbers >= 0).all():
@@ -50,18 +50,18 @@ def fold_in(recommender: Recommender, queries: Batch, numbers: np.ndarray, vecto
         evidence = _outcomes(recommender, rows)
     fm, first = recommender.fm, model.encoder.starts()[coders[0].name][0]
     features = first + np.append(0, np.arange(1, coders[0].size, -(-coders[0].size // _USERS_IN_PRIOR)))
-    users, own_rows = _groups(ids_in(rows, name)), _groups(asked)
+    users, query_rows = _groups(ids_in(rows, name)), _groups(asked)
     for draw in range(len(vectors)):
         thetas = np.column_stack([fm.factors[draw, features, 0, : fm.n_factors], fm.weights[draw, features]])
         unknown, mean = thetas[0].astype(float), thetas[1:].mean(0, dtype=float)
         variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(thetas[1:].T)))
         root = axes * np.sqrt(np.maximum(variances, 0))
-        for user, own in users.items():
-            change = _most_probable(*evidence(own, draw), unknown[:-1], mean - unknown, root)
-            some = vectors[draw, own_rows[user]]
+        for user, events in users.items():
+            change = _most_probable(*evidence(events, draw), unknown[:-1], mean - unknown, root)
+            some = vectors[draw, query_rows[user]]
             some[:, -1] += (some[:, :-1] - unknown[:-1]) @ change[:-1] + change[-1]
             some[:, :-1] += change[:-1]
-            vectors[draw, own_rows[user]] = some
+            vectors[draw, query_rows[user]] = some
 
 
 def _groups(ids: pl.Series) -> dict[str, list[int]]:
@@ -71,20 +71,20 @@ def _groups(ids: pl.Series) -> dict[str, list[int]]:
 def _most_probable(
     sums: np.ndarray, scores: np.ndarray, loss: Loss, unknown: np.ndarray, mean: np.ndarray, root: np.ndarray
 ) -> np.ndarray:
-    """θ − θ₀ = mean + root · z, where z minimises the loss plus |z|² / 2."""
+    """Gives θ − θ₀ = mean + root · z, where z minimises the loss plus |z|² / 2."""
     from scipy.optimize import minimize  # slow to load
 
     def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
         change = mean + root @ z
-        total, slopes = loss(scores + sums @ change[:-1].astype(sums.dtype) + (change[-1] - unknown @ change[:-1]))
-        gradient = np.append(slopes.astype(sums.dtype) @ sums - slopes.sum() * unknown, slopes.sum())
+        total, gradients = loss(scores + sums @ change[:-1].astype(sums.dtype) + (change[-1] - unknown @ change[:-1]))
+        gradient = np.append(gradients.astype(sums.dtype) @ sums - gradients.sum() * unknown, gradients.sum())
         return total + z @ z / 2, gradient @ root + z
 
     return mean + root @ minimize(objective, np.zeros(len(mean)), jac=True, method="L-BFGS-B").x
 
 
 def _choices(recommender: Recommender, rows: Batch) -> tuple[Batch, Evidence]:
-    """For a ranker: the rows that are interactions with known items, and a softmax over the whole catalogue."""
+    """Gives, for a ranker, the rows that are interactions with known items, and a softmax over the whole catalogue."""
     target, items = recommender.model.target.name, recommender.items
     chosen = items.find(ids_in(rows, items.name))
     if target in rows.columns and target != items.name:
@@ -97,31 +97,31 @@ def _choices(recommender: Recommender, rows: Batch) -> tuple[Batch, Evidence]:
     catalogue = recommender.catalogue.vectors
     assert catalogue is not None
 
-    def evidence(own: list[int], draw: int) -> tuple[np.ndarray, np.ndarray, Loss]:
-        scores = catalogue[draw] @ np.append(queries[draw, own[-1], :-1], np.float32(1))
-        return catalogue[draw, :, :-1], scores.astype(float), partial(_softmax_loss, np.unique(chosen[own]))
+    def evidence(events: list[int], draw: int) -> tuple[np.ndarray, np.ndarray, Loss]:
+        scores = catalogue[draw] @ np.append(queries[draw, events[-1], :-1], np.float32(1))
+        return catalogue[draw, :, :-1], scores.astype(float), partial(_softmax_loss, np.unique(chosen[events]))
 
     return rows, evidence
 
 
 def _softmax_loss(chosen: np.ndarray, scores: np.ndarray) -> tuple[float, np.ndarray]:
     normaliser = logsumexp(scores)
-    slopes = len(chosen) * np.exp(scores - normaliser)
-    slopes[chosen] -= 1
-    return len(chosen) * normaliser - scores[chosen].sum(), slopes
+    gradients = len(chosen) * np.exp(scores - normaliser)
+    gradients[chosen] -= 1
+    return len(chosen) * normaliser - scores[chosen].sum(), gradients
 
 
 def _outcomes(recommender: Recommender, rows: Batch) -> Evidence:
-    """For a classifier or a regressor: the likelihood of each row's target."""
+    """Gives, for a classifier or a regressor, the likelihood of each row's target."""
     model = recommender.model
     targets, rows = model.target.read(rows), recommender.described(rows)[0]
     rows = inputs.described(model.encoder, rows, recommender.items)[0]
     encoder = inputs.opened(model.encoder, (rows, recommender.users))
     vectors = summed(recommender.fm, encoder.encode(rows).flat()).astype(float)
 
-    def evidence(own: list[int], draw: int) -> tuple[np.ndarray, np.ndarray, Loss]:
-        scores = vectors[draw, own, -1] + recommender.fm.bias[draw]
-        return vectors[draw, own, :-1], scores, partial(_target_loss, model, targets[own])
+    def evidence(events: list[int], draw: int) -> tuple[np.ndarray, np.ndarray, Loss]:
+        scores = vectors[draw, events, -1] + recommender.fm.bias[draw]
+        return vectors[draw, events, :-1], scores, partial(_target_loss, model, targets[events])
 
     return evidence
 

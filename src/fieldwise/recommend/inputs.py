@@ -1,4 +1,4 @@
-"""Turn the users, context and candidates of a request into rows that a model can encode."""
+"""Turns the users, context and candidates of a request into rows that a model can encode."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def table_of_ids(given: Any, name: str) -> Table:
 
 
 def whole(table: Table, names: Sequence[str]) -> Batch:
-    """All rows as one batch."""
+    """Reads all rows as one batch."""
     batches = list(table.batches(list(dict.fromkeys(names))))
     if not batches:
         return Batch({name: pl.Series(name, dtype=pl.String) for name in table.match(names)}, np.arange(0))
@@ -46,23 +46,23 @@ def whole(table: Table, names: Sequence[str]) -> Batch:
 
 
 def side_columns(encoder: Encoder, keys: Sequence[str]) -> list[str]:
-    """The columns of the side tables that are joined by any of `keys`."""
+    """Names the columns of the side tables that are joined by any of `keys`."""
     tables = [coder for coder in encoder.coders if isinstance(coder, SideTableCoder) and coder.source in keys]
     return [name for coder in tables for name in coder.encoder.sources if name not in encoder.sources]
 
 
 def described(encoder: Encoder, given: Batch, roster: Roster) -> tuple[Batch, np.ndarray]:
-    """`given` with all that the encoder reads, and each row's number in the roster, or −1.
+    """Gives `given` with all that the encoder reads, and each row's number in the roster, or −1.
 
     What a row does not say about its id comes from the roster.
     """
     numbers, columns = roster.find(ids_in(given, roster.name)), dict(given.columns)
     known = Batch(roster.descriptions(numbers), given.positions)
     for name, kept in with_decimal(encoder, known, given.decimal).columns.items():
-        own = columns.setdefault(name, kept)
-        if own is not kept and own.has_nulls():
-            own, kept = (own, kept) if own.dtype == kept.dtype else (as_text(own), as_text(kept))
-            columns[name] = own.zip_with(own.is_not_null(), kept).alias(name)
+        stated = columns.setdefault(name, kept)
+        if stated is not kept and stated.has_nulls():
+            stated, kept = (stated, kept) if stated.dtype == kept.dtype else (as_text(stated), as_text(kept))
+            columns[name] = stated.zip_with(stated.is_not_null(), kept).alias(name)
     return replace(given, columns=batch_of(encoder, columns, given.origin).columns), numbers
 
 
@@ -87,15 +87,15 @@ class _OpenSideTable(SideTableCoder):
         if not len(new := np.flatnonzero(index == self.index.size)):
             return Rows.shared(self.pool, index)
         rows = batch.take(new)
-        own = batch_of(self.encoder, {name: rows.columns[name] for name in self._names}, rows.origin)
-        entries = self.encoder.encode(replace(rows, columns=own.columns)).flat()
+        side_rows = batch_of(self.encoder, {name: rows.columns[name] for name in self._names}, rows.origin)
+        entries = self.encoder.encode(replace(rows, columns=side_rows.columns)).flat()
         order = np.arange(len(batch))
         order[new] = len(batch) + np.arange(len(new))
         return Rows.shared(end_to_end([self.pool.take(index), entries]), order.astype(np.int32))
 
 
 def opened(encoder: Encoder, *batches: tuple[Batch, Roster]) -> Encoder:
-    """An encoder whose side tables also take users and items that they have never held."""
+    """Makes an encoder whose side tables also take users and items that they have never held."""
     coders = []
     for coder in encoder.coders:
         if isinstance(coder, SideTableCoder):

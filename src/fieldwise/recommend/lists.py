@@ -22,7 +22,7 @@ from fieldwise.training.data.interactions import ids_in, sets_of
 
 
 def recommend(model: Model, users: Any = None, top: int = 10, **options: Any) -> pl.DataFrame:
-    """The lists of `recommend_in_blocks` as one frame."""
+    """Gives the lists of `recommend_in_blocks` as one frame."""
     return pl.concat(recommend_in_blocks(model, users, top, **options))
 
 
@@ -40,7 +40,7 @@ def recommend_in_blocks(
     item: str | None = None,
     n_threads: int = 1,
 ) -> Iterator[pl.DataFrame]:
-    """One or more frames of the user, the item, the columns in `keep`, "rank" from 1, and "score".
+    """Yields one or more frames of the user, the item, the columns in `keep`, "rank" from 1, and "score".
 
     `users` and `candidates` are each an id, several, or a table that may also describe them; by default all
     that the model knows. `seen` is rows that the model was not trained on.
@@ -72,7 +72,7 @@ def recommend_in_blocks(
 def query_vectors(
     recommender: Recommender, queries: Batch, numbers: np.ndarray, seen: Table | None, n_threads: int
 ) -> np.ndarray:
-    """The queries' vectors, with new users fitted to their rows in `seen`."""
+    """Gives the queries' vectors, with new users fitted to their rows in `seen`."""
     vectors = recommender.query_vectors(queries, n_threads)
     if seen is not None:
         fold_in(recommender, queries, numbers, vectors, seen)
@@ -91,7 +91,7 @@ def check_result_names(names: list[str]) -> None:
 
 
 def places_among(candidates: Candidates, recommender: Recommender, ids: pl.Series) -> np.ndarray:
-    """Where each canonical id stands among the candidates, or −1."""
+    """Finds where each canonical id stands among the candidates, or −1."""
     if candidates.is_catalogue:
         return recommender.items.find(ids)
     return KeyIndex(keys_of(ids_in(candidates.batch, recommender.items.name))).find(keys_of(ids))

@@ -21,6 +21,7 @@ from fieldwise.training.data.interactions import KEY, Interactions, ids_in, sets
 from fieldwise.training.solvers.ranking.lists import QUERIES_PER_BLOCK, best_items, in_order
 from fieldwise.training.solvers.ranking.sides import batch_of, fields_reading, side_of, summed
 
+# These keep the scratch memory of a call to some tens of megabytes, whatever the catalogue.
 _ROWS_PER_BLOCK = 2**15  # that are encoded at a time
 _FLOATS_PER_BLOCK = 2**22
 
@@ -68,13 +69,13 @@ class Recommender:
 
     @property
     def query_columns(self) -> list[str]:
-        """What a query can give beside its user."""
+        """Names what a query can give beside its user."""
         encoder = self.model.encoder
         plain = [name for name in encoder.sources if name not in self.items.table]
         return [name for name in [*plain, *inputs.side_columns(encoder, plain)] if name != self.users.name]
 
     def queries(self, users: Any = None, context: Any = None) -> tuple[Batch, np.ndarray]:
-        """A row for each of `users`, by default all, and their numbers in the roster."""
+        """Makes a row for each of `users`, by default all, and their numbers in the roster."""
         table = inputs.table_of_ids(self.users.ids if users is None else users, self.users.name)
         given = inputs.whole(table, [self.users.name, *filter(table.find, self.query_columns)])
         if context is not None:
@@ -87,11 +88,11 @@ class Recommender:
         return inputs.described(self.model.encoder, given, self.users)
 
     def candidates(self, items: Any = None, keep: Sequence[str] = (), n_threads: int = 1) -> Candidates:
-        """`items` without repeats; by default the catalogue."""
+        """Gives `items` without repeats; by default the catalogue."""
         if items is None:
             return self.catalogue
-        table, own = inputs.table_of_ids(items, self.items.name), self.items.table.columns
-        known = [*own, *inputs.side_columns(self.model.encoder, own)]
+        table, described = inputs.table_of_ids(items, self.items.name), self.items.table.columns
+        known = [*described, *inputs.side_columns(self.model.encoder, described)]
         given = inputs.whole(table, [self.items.name, *filter(table.find, known), *keep])
         ids = ids_in(given, self.items.name)
         given.cells(ids.name).reject((ids == "").to_numpy(), "is no id. Fill it in, or remove the row.")
@@ -118,14 +119,14 @@ class Recommender:
         return self._vectors(encoder, batch, self.item_fields, n_threads) if self.has_vectors else None
 
     def query_vectors(self, queries: Batch, n_threads: int = 1) -> np.ndarray:
-        """Shape (draws, queries, k + 1). The last number is the query's own term, with the bias."""
+        """Shape (draws, queries, k + 1). The last number is the query's bias, with the model's."""
         encoder = inputs.opened(self.model.encoder, (queries, self.users))
         vectors = self._vectors(encoder, queries, self.query_fields, n_threads)
         vectors[..., -1] += self.fm.bias[:, None]
         return vectors
 
     def seen_by(self, users: np.ndarray, candidates: Candidates) -> Rows:
-        """For each user's number, the places among `candidates` of the items that the model saw with it."""
+        """Gives, for each user's number, the places among `candidates` of the items that the model saw with it."""
         seen = self.interactions.seen.take(np.where(users < 0, len(self.users), users))
         if candidates.is_catalogue:
             return seen
@@ -136,32 +137,32 @@ class Recommender:
     def lists(
         self, queries: Batch, vectors: np.ndarray | None, candidates: Candidates, barred: Rows, top: int, n_threads: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Block by block: rows of `queries`, the places of their best candidates or −1, and the predictions."""
+        """Yields blocks of rows of `queries`, the places of their best candidates or −1, and the predictions."""
         width = min(top, len(candidates)) * (1 if vectors is None else len(vectors) * vectors.shape[2])
         step = int(np.clip(_FLOATS_PER_BLOCK // max(width, 1), 1, QUERIES_PER_BLOCK))
         for start in range(0, len(queries) * bool(len(candidates)), step):
-            rows, own = np.arange(start, min(start + step, len(queries))), barred.slice(start, start + step)
+            rows, masked = np.arange(start, min(start + step, len(queries))), barred.slice(start, start + step)
             if vectors is None or candidates.vectors is None:
-                yield rows, *self._by_rows(queries.take(rows), candidates.batch, own, top, n_threads)
+                yield rows, *self._by_rows(queries.take(rows), candidates.batch, masked, top, n_threads)
             else:
-                yield rows, *self._by_products(vectors[:, rows], candidates.vectors, own, top)
+                yield rows, *self._by_products(vectors[:, rows], candidates.vectors, masked, top)
 
     def _by_products(
         self, queries: np.ndarray, items: np.ndarray, barred: Rows, top: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        link, own_terms = self.model.link, queries[..., -1:].astype(np.float64)
+        link, biases = self.model.link, queries[..., -1:].astype(np.float64)
         queries = queries.copy("C")
         queries[..., -1] = 1
 
         def score(start: int, stop: int) -> np.ndarray:
             if len(items) == 1:  # The link rises, so the product alone gives the order.
                 return queries[0] @ items[0, start:stop].T
-            draws = zip(queries, items[:, start:stop], own_terms, strict=True)
-            return sum(link.predict((some @ block.T + own)[None]) for some, block, own in draws)  # type: ignore[return-value]
+            draws = zip(queries, items[:, start:stop], biases, strict=True)
+            return sum(link.predict((some @ block.T + bias)[None]) for some, block, bias in draws)  # type: ignore[return-value]
 
         best = best_items(score, items.shape[1], barred, top)[0]
         # Again in a fixed order of sums: a matrix product's last bits depend on the shape of its blocks.
-        scores = (np.ascontiguousarray(items[:, best], np.float64) * queries[:, :, None]).sum(-1) + own_terms
+        scores = (np.ascontiguousarray(items[:, best], np.float64) * queries[:, :, None]).sum(-1) + biases
         if len(items) > 1:
             return in_order(best, link.predict(scores))
         best, scores = in_order(best, scores[0])
@@ -179,8 +180,8 @@ class Recommender:
         def score(start: int, stop: int) -> np.ndarray:
             pairs = queries.take(np.repeat(np.arange(len(queries)), stop - start))
             places = np.tile(np.arange(start, stop), len(queries))
-            own = {name: columns[name].gather(places) for name in names if name in columns}
-            return model.predict(replace(pairs, columns=pairs.columns | own), n_threads)
+            of_items = {name: columns[name].gather(places) for name in names if name in columns}
+            return model.predict(replace(pairs, columns=pairs.columns | of_items), n_threads)
 
         return best_items(score, len(items), barred, top, _ROWS_PER_BLOCK)
 
@@ -192,9 +193,9 @@ _LOCK = threading.Lock()
 def recommender_of(
     model: Model, n_threads: int = 1, seen: Table | None = None, user: str | None = None, item: str | None = None
 ) -> Recommender:
-    """From the interactions that the model keeps; or given `user` and `item`, from the rows `seen` alone."""
-    own = model.settings.get("user"), model.settings.get("item")
-    if KEY in model.extras and user in (None, own[0]) and item in (None, own[1]):
+    """Uses the interactions that the model keeps; or, given `user` and `item`, the rows `seen` alone."""
+    ids = model.settings.get("user"), model.settings.get("item")
+    if KEY in model.extras and user in (None, ids[0]) and item in (None, ids[1]):
         with _LOCK:
             if id(model) not in _KEPT:  # With a copy, which does not keep the model alive.
                 _KEPT[id(model)] = Recommender(replace(model), Interactions.from_state(model.extras[KEY]), n_threads)
@@ -202,7 +203,7 @@ def recommender_of(
             return _KEPT[id(model)]
     if KEY in model.extras and seen is None:
         raise FieldwiseError(
-            f"user and item name columns, which for this model are {quoted(own[0])} and {quoted(own[1])}. "
+            f"user and item name columns, which for this model are {quoted(ids[0])} and {quoted(ids[1])}. "
             "Remove them, and give users' ids as users (--for)."
         )
     if model.layout.is_sparse:

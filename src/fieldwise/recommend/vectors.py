@@ -16,7 +16,7 @@ from fieldwise.training.solvers.ranking.lists import best_products, in_order
 
 
 def _sums(vectors: np.ndarray) -> np.ndarray:
-    """Each row's s, with its draws end to end."""
+    """Gives each row's s, with its draws end to end."""
     return np.ascontiguousarray(np.hstack(list(vectors[..., :-1])))
 
 
@@ -32,7 +32,7 @@ def _frame(ids: pl.Series, vectors: np.ndarray) -> pl.DataFrame:
 
 
 def item_vectors(model: Model, items: Any = None, n_threads: int = 1) -> pl.DataFrame:
-    """(s, own term, 1): its inner product with a user's vector is the raw score."""
+    """Gives each item's (s, bias, 1), whose inner product with a user's vector is the raw score."""
     recommender = recommender_of(model, n_threads)
     chosen = recommender.candidates(items, (), n_threads)
     vectors = _vectors_of(recommender, chosen)
@@ -43,12 +43,12 @@ def item_vectors(model: Model, items: Any = None, n_threads: int = 1) -> pl.Data
 def user_vectors(
     model: Model, users: Any = None, context: Mapping[str, Any] | None = None, seen: Any = None, n_threads: int = 1
 ) -> pl.DataFrame:
-    """(s, 1, own term), in the units of the raw score."""
+    """Gives each user's (s, 1, bias), in the units of the raw score."""
     recommender = recommender_of(model, n_threads)
     queries, numbers = recommender.queries(users, context)
     vectors = query_vectors(recommender, queries, numbers, None if seen is None else open_table(seen), n_threads)
-    slopes = model.link.scale * np.column_stack([_sums(vectors) / len(vectors), np.ones(len(queries))])
-    joined = np.column_stack([slopes, model.link.raw(vectors[..., -1].mean(0))])
+    scaled = model.link.scale * np.column_stack([_sums(vectors) / len(vectors), np.ones(len(queries))])
+    joined = np.column_stack([scaled, model.link.raw(vectors[..., -1].mean(0))])
     return _frame(queries.columns[recommender.users.name], joined)
 
 
@@ -65,21 +65,21 @@ def similar_items(
     keep: Sequence[str] = (),
     n_threads: int = 1,
 ) -> pl.DataFrame:
-    """For each item, the others whose s has the largest cosine with its own."""
+    """Lists, for each item, the others whose s has the largest cosine with its directions."""
     check_number("top", top, 1, whole=True)
     recommender, keep = recommender_of(model, n_threads), columns_to_keep(keep, candidates)
     name = recommender.items.name
     check_result_names([name, "similar", *keep, "rank", "score"])
     asked, offered = recommender.candidates(items, (), n_threads), recommender.candidates(candidates, keep, n_threads)
-    own, others = (_directions(_vectors_of(recommender, some)) for some in (asked, offered))
+    directions, others = (_directions(_vectors_of(recommender, some)) for some in (asked, offered))
     asked.batch.cells(name).reject(
-        (asked.numbers < 0) & ~own.any(1), "is unknown to the model, and nothing describes it. Check the id."
+        (asked.numbers < 0) & ~directions.any(1), "is unknown to the model, and nothing describes it. Check the id."
     )
     places = places_among(offered, recommender, ids_in(asked.batch, name))
-    best = best_products(own, others, sets_of(np.arange(len(asked)), places, len(asked)), top)
+    best = best_products(directions, others, sets_of(np.arange(len(asked)), places, len(asked)), top)
     cosines = np.empty(best.shape)
     for rank, column in enumerate(best.T):
-        cosines[:, rank] = (own.astype(np.float64) * others[column]).sum(1).clip(-1, 1)
+        cosines[:, rank] = (directions.astype(np.float64) * others[column]).sum(1).clip(-1, 1)
     best, cosines = in_order(best, cosines)
     lists, ranks = np.nonzero(best >= 0)
     found = {column: offered.batch.columns[column].gather(best[lists, ranks]) for column in (name, *keep)}

@@ -18,7 +18,7 @@ from math import prod
 
 import numpy as np
 
-from fieldwise.kernels import picking
+from fieldwise.kernels import row_copies
 from fieldwise.kernels.jit import Compiled
 from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.progress import QUIET
@@ -59,7 +59,7 @@ def _move(kernel: Compiled, table: np.ndarray, rows: np.ndarray, packed: np.ndar
 
 
 def _taken(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return _move(picking.gather, table, rows, np.empty((len(rows), *table.shape[1:]), np.float32))
+    return _move(row_copies.gather, table, rows, np.empty((len(rows), *table.shape[1:]), np.float32))
 
 
 class Replica:
@@ -76,14 +76,14 @@ class Replica:
 
     def write(self, patch: Patch) -> None:
         for table, array in zip([*self._values, *self._sums], patch.arrays, strict=True):
-            _move(picking.scatter, table, patch.features, array)
+            _move(row_copies.scatter, table, patch.features, array)
         self.solver.bias[:] = patch.bias
 
     def _boost(self, patch: Patch, boosts: np.ndarray) -> list[np.ndarray]:
         """Lengthen the features' steps. Returns their sums as they then stand."""
         boosted = [sums / boosts**2 for sums in patch.sums]
         for table, sums in zip(self._sums, boosted, strict=True):
-            _move(picking.scatter, table, patch.features, sums)
+            _move(row_copies.scatter, table, patch.features, sums)
         return boosted
 
     def _touched(self, runs: list[Examples]) -> tuple[np.ndarray, np.ndarray]:
@@ -91,7 +91,7 @@ class Replica:
         marks, n = np.zeros(self.solver.n_features, np.uint8), self.n_workers
         for run in runs:
             run.rows.check(self.solver.n_features, self.solver.n_fields)
-            picking.mark(run.rows.features, marks)
+            row_copies.mark(run.rows.features, marks)
         owned = [np.flatnonzero(marks[owner::n] > 0) * n + owner for owner in range(n)]
         return np.concatenate(owned).astype(np.int32), np.cumsum([0, *map(len, owned)])
 
@@ -133,7 +133,7 @@ class Replica:
         for change, own in zip(changes, slots, strict=True):
             at = places[own]
             for total, part in zip(merged.arrays, change.arrays, strict=True):
-                _move(picking.scatter_add, total, at, part)
+                _move(row_copies.scatter_add, total, at, part)
             merged.bias += change.bias
         return merged
 

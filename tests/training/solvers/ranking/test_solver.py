@@ -19,7 +19,7 @@ from fieldwise.training.data.interactions import Interactions
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Resolved
 from fieldwise.training.solvers.ranking.problem import Positives, RankingProblem, Sides
-from fieldwise.training.solvers.ranking.solver import N_RIVALS, RankingSolver, chances_of, draw_rivals
+from fieldwise.training.solvers.ranking.sampled import N_NEGATIVES, SampledSolver, chances_of, draw_negatives
 
 IDS = {"user": "user", "item": "item"}
 FIXED = IDS | {"n_factors": 8, "max_epochs": 12, "early_stopping": False}
@@ -57,9 +57,9 @@ def test_a_step_follows_the_finite_differences_of_its_loss(loss):
     with closing(dataset.Store()) as store:
         train = sides.encode(table, store, None, settings, QUIET)[0]
         problem = RankingProblem(encoder, None, train, None, sides=sides, all_rows=None)
-        solver, batch = RankingSolver(problem, settings), next(problem.chunks()).take(np.arange(30))
+        solver, batch = SampledSolver(problem, settings), next(problem.chunks()).take(np.arange(30))
     batch.weights[:] = rng.uniform(0.5, 2, 30)
-    rivals = draw_rivals(solver.chances, 1, N_RIVALS, rng)
+    negatives = draw_negatives(solver.chances, 1, N_NEGATIVES, rng)
     assert solver.chances.min() < 1
     theta = rng.normal(0, 0.5, (encoder.n_features, 4)).astype(np.float32).astype(float)
 
@@ -69,12 +69,12 @@ def test_a_step_follows_the_finite_differences_of_its_loss(loss):
         return matrix
 
     whole_rows = (
-        dense(batch.queries)[:, None] + dense(sides.items)[np.column_stack([batch.items, rivals.repeat(30, 0)])]
+        dense(batch.queries)[:, None] + dense(sides.items)[np.column_stack([batch.items, negatives.repeat(30, 0)])]
     )
-    counts = ~np.array([np.isin(rivals[0], problem.liked.take(np.array([user])).features) for user in batch.users])
+    counts = ~np.array([np.isin(negatives[0], problem.liked.take(np.array([user])).features) for user in batch.users])
 
     def losses(theta):
-        v, chances = theta[:, :3], solver.chances[rivals[0]]
+        v, chances = theta[:, :3], solver.chances[negatives[0]]
         scores = whole_rows @ theta[:, 3] + (((whole_rows @ v) ** 2).sum(2) - whole_rows**2 @ (v**2).sum(1)) / 2
         d = scores[:, 1:] - scores[:, :1]
         if loss == "softmax":
@@ -86,19 +86,19 @@ def test_a_step_follows_the_finite_differences_of_its_loss(loss):
 
     solver.factors[:, :3], solver.scalars[:, WEIGHT], solver.scalars[:, DECAY] = theta[:, :3], theta[:, 3], 0
     solver.scalars[:, [WEIGHT_ACCUMULATOR, FACTOR_ACCUMULATOR]] = 1e10  # so that the step is 1e-3 of the gradient
-    np.testing.assert_allclose(solver.learn(batch, rivals), losses(theta), rtol=1e-4)
+    np.testing.assert_allclose(solver.learn(batch, negatives), losses(theta), rtol=1e-4)
     gradient = (theta - np.column_stack([solver.factors[:, :3], solver.scalars[:, WEIGHT]])) * 1e3
     for direction in rng.normal(size=(4, *theta.shape)):
         slope = batch.weights @ (losses(theta + 1e-7 * direction) - losses(theta - 1e-7 * direction)) / 2e-7
         assert (gradient * direction).sum() == pytest.approx(slope, abs=0.02)
 
 
-def test_rivals_are_distinct_and_come_with_their_stated_chances():
+def test_negatives_are_distinct_and_come_with_their_stated_chances():
     chances = chances_of(np.append(1 / np.arange(1, 60), 0), 16)
-    rivals = draw_rivals(chances, 20_000, 16, np.random.default_rng(0))
+    negatives = draw_negatives(chances, 20_000, 16, np.random.default_rng(0))
     assert chances.max() == 1 and chances.sum() == pytest.approx(16)
-    assert (np.diff(np.sort(rivals)) > 0).all()
-    np.testing.assert_allclose(np.bincount(rivals.ravel(), minlength=60) / 20_000, chances, atol=0.015)
+    assert (np.diff(np.sort(negatives)) > 0).all()
+    np.testing.assert_allclose(np.bincount(negatives.ravel(), minlength=60) / 20_000, chances, atol=0.015)
 
 
 def test_the_logq_correction_recovers_log_popularity():
@@ -116,7 +116,7 @@ def test_each_loss_finds_tastes_with_the_same_bits_on_any_threads(loss):
     assert own_kind(one.recommend()) > 0.9
 
 
-def test_a_user_with_most_of_the_items_has_no_rivals_among_them():
+def test_a_user_with_most_of_the_items_has_no_negatives_among_them():
     rows = {"user": [0] * 5000 + [1, 1], "item": [*range(5000), 0, 1]}
     assert (
         fw.FMRanker(**FIXED | {"max_epochs": 1}).fit(rows, None, [1] * 5000 + [1e-9] * 2).history_[0]["train_loss"]
@@ -206,7 +206,7 @@ def test_rows_that_are_kept_on_disk_teach_the_same_tastes(model, monkeypatch):
 
 
 def test_an_interrupted_fit_goes_on_to_the_same_bits(tmp_path, monkeypatch):
-    ranker, epoch, calls = fw.FMRanker(4, **IDS, max_epochs=4), RankingSolver.epoch, []
+    ranker, epoch, calls = fw.FMRanker(4, **IDS, max_epochs=4), SampledSolver.epoch, []
     whole = clone(ranker).fit(tastes())
 
     def failing(self, *arguments):
@@ -216,7 +216,7 @@ def test_an_interrupted_fit_goes_on_to_the_same_bits(tmp_path, monkeypatch):
         return epoch(self, *arguments)
 
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
-    monkeypatch.setattr(RankingSolver, "epoch", failing)
+    monkeypatch.setattr(SampledSolver, "epoch", failing)
     with pytest.raises(KeyboardInterrupt):
         ranker.set_params(checkpoint=tmp_path / "c").fit(tastes())
     assert same_bits(ranker.fit(tastes()), whole) and calls[7] == 3

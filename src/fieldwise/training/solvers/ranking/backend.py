@@ -24,7 +24,7 @@ from fieldwise.training.data.splits import Split
 from fieldwise.training.loop import Run
 from fieldwise.training.settings import AUTO, Settings, Stream
 from fieldwise.training.solvers.ranking.problem import Positives, RankingProblem, Sides
-from fieldwise.training.solvers.ranking.solver import VALIDATION_TOP, popularity_ndcg
+from fieldwise.training.solvers.ranking.sampled import VALIDATION_TOP, popularity_ndcg
 from fieldwise.training.tuning.choice import Choice
 
 _MOST_ROWS_TO_SEARCH = 500_000
@@ -85,7 +85,7 @@ class RankingBackend(Backend):
             sides=sides,
             all_rows=lambda: encoded(table)[0],
         )
-        if train.n_rows and problem.exams:
+        if train.n_rows and problem.validation_lists:
             return problem
         if valid is not None:
             raise FieldwiseError("No validation row has an item of training that is new to its user. Give others.")

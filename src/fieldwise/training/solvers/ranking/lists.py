@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fieldwise.kernels.ranking_lists import keep_best
+from fieldwise.kernels.ranking.top_k import keep_best
 from fieldwise.rows import Rows
 from fieldwise.training.data.interactions import are_in
 
 SCORES_PER_BLOCK = 2**18  # few enough to be read back from the cache
-QUERIES_PER_BLOCK = 256
+QUERIES_PER_BLOCK = 256  # enough for each block of item vectors to be worth loading
 
 
 def best_items(
     score: Callable[[int, int], np.ndarray], n_items: int, barred: Rows, top: int, block: int = SCORES_PER_BLOCK
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of `barred`, the `top` other items, best first, and their scores. −1 fills a short list.
+    """Finds, for each row of `barred`, the `top` other items, best first, and their scores. −1 fills a short list.
 
     `score(start, stop)` gives every query's scores for those items, and is asked for about `block` at a time.
     """
@@ -35,16 +35,16 @@ def in_order(items: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def best_products(queries: np.ndarray, items: np.ndarray, barred: Rows, top: int) -> np.ndarray:
-    """For each query vector, the `top` items with the largest inner product."""
+    """Finds, for each query vector, the `top` items with the largest inner product."""
     lists = [np.empty((0, min(top, len(items))), np.int32)]
     for first in range(0, len(queries), QUERIES_PER_BLOCK):
-        some, own = queries[first : first + QUERIES_PER_BLOCK], barred.slice(first, first + QUERIES_PER_BLOCK)
-        lists.append(best_items(lambda start, stop, some=some: some @ items[start:stop].T, len(items), own, top)[0])  # type: ignore[misc]
+        some, masked = queries[first : first + QUERIES_PER_BLOCK], barred.slice(first, first + QUERIES_PER_BLOCK)
+        lists.append(best_items(lambda start, stop, some=some: some @ items[start:stop].T, len(items), masked, top)[0])  # type: ignore[misc]
     return np.concatenate(lists)
 
 
 def list_metrics(lists: np.ndarray, wanted: Rows) -> dict[str, np.ndarray]:
-    """Each list's NDCG, recall and reciprocal rank, given the items, at least one, that it should hold."""
+    """Gives each list's NDCG, recall and reciprocal rank, given the items, at least one, that it should hold."""
     hits = are_in(wanted, np.arange(len(lists))[:, None], lists)
     ranks, n_wanted = np.arange(1, lists.shape[1] + 1), np.diff(wanted.offsets)
     gains = 1 / np.log2(ranks + 1)

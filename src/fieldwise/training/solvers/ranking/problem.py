@@ -25,7 +25,7 @@ from fieldwise.training.settings import Settings, Stream
 from fieldwise.training.solvers.ranking.sides import batch_of, fields_reading, side_of
 
 KEPT, USER_ID, FIRST_CONTEXT = range(3)  # groups of fields
-_MOST_LISTS = 2000  # in an exam
+_MOST_LISTS = 2000  # after each epoch: enough to see a trend, and cheaper than the epoch
 
 
 class Positives(Table):
@@ -121,10 +121,10 @@ class Sides:
         self.items = end_to_end([known, unknown])  # each item, and then each as if its id were new
 
     def blanked(self, queries: Rows, is_blank: np.ndarray) -> Rows:
-        """`queries` as if the groups of fields that `is_blank[row, group]` picks came from empty cells."""
+        """Gives `queries` as if the groups of fields that `is_blank[row, group]` picks came from empty cells."""
         blanks = self.blank.take(np.zeros(len(queries), int))
-        own, empty = (is_blank[rows.row_of_entries(), self.groups[rows.fields]] for rows in (queries, blanks))
-        return side_by_side([(queries.where(~own), 0, 0), (blanks.where(empty), 0, 0)])
+        dropped, added = (is_blank[rows.row_of_entries(), self.groups[rows.fields]] for rows in (queries, blanks))
+        return side_by_side([(queries.where(~dropped), 0, 0), (blanks.where(added), 0, 0)])
 
     def without_context(self, queries: Rows) -> Rows:
         is_context = np.arange(self.groups.max() + 1) >= FIRST_CONTEXT
@@ -133,7 +133,7 @@ class Sides:
     def encode(
         self, table: Positives, store: Store, split: Split | None, settings: Settings, progress: Progress
     ) -> tuple[Dataset, Dataset]:
-        """Rows to train on and rows held out. Users outside the roster get numbers past it; such items are dropped."""
+        """Gives rows to train on and rows held out. Unknown users get numbers past the roster; unknown items go."""
         kept: list[Piece] = []
         held: list[Piece] = []
         roster, items, strangers = self.interactions.users, self.interactions.items, KeyIndex()
@@ -177,7 +177,7 @@ class RankingProblem(Problem):
         return np.bincount(self.liked.features, minlength=len(self.sides.interactions.items))
 
     @cached_property
-    def exams(self) -> list[Exam]:
+    def validation_lists(self) -> list[ValidationLists]:
         """Lists to validate on: one for each user with no context, and with a context one for each row."""
         if self.valid is None or not self.valid.n_rows:
             return []
@@ -185,24 +185,26 @@ class RankingProblem(Problem):
         held = held.take(
             np.flatnonzero(~are_in(self.liked, held.users, held.items) & (self.popularity[held.items] > 0))
         )
-        exams = []
+        validation_lists = []
         if not self.sides.has_history:  # which would show one held-out item to the list that wants another
             users, firsts, lists = np.unique(held.users, return_index=True, return_inverse=True)
             queries = self.sides.without_context(held.queries.take(firsts))
-            exams.append(self._exam(queries, users, sets_of(lists, held.items, len(users))))
+            validation_lists.append(self._sampled_lists(queries, users, sets_of(lists, held.items, len(users))))
         if self.sides.has_history or self.sides.has_context:
-            exams.append(self._exam(held.queries, held.users, Rows.of(held.items)))
-        return exams if len(held) else []
+            validation_lists.append(self._sampled_lists(held.queries, held.users, Rows.of(held.items)))
+        return validation_lists if len(held) else []
 
-    def _exam(self, queries: Rows, users: np.ndarray, wanted: Rows) -> Exam:
+    def _sampled_lists(self, queries: Rows, users: np.ndarray, wanted: Rows) -> ValidationLists:
         some = np.random.default_rng(0).permutation(len(users))[:_MOST_LISTS]
-        return Exam(
+        return ValidationLists(
             queries.take(some), self.liked.take(np.minimum(users[some], len(self.liked) - 1)), wanted.take(some)
         )
 
 
 @dataclass(frozen=True)
-class Exam:
+class ValidationLists:
+    """For each list: its query, the items that it may not hold, and those that it should."""
+
     queries: Rows
     barred: Rows
     wanted: Rows

@@ -7,9 +7,9 @@ from itertools import combinations
 import numpy as np
 
 from fieldwise.kernels import ffm, hashing
+from fieldwise.kernels.field_blocks import side_of
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.simd import Lanes
-from fieldwise.kernels.squares import side_of
 from fieldwise.kernels.updates import DECAY, Pass, Step
 from fieldwise.rows import Rows
 from fieldwise.training.solvers.sgd.solver import INITIAL_LENGTH, GradientSolver, cuts_of

@@ -1,4 +1,4 @@
-"""Move chosen rows of a table, faster than NumPy's indexing of a strided view.
+"""Gathers and scatters chosen rows of a table, faster than NumPy's indexing of a strided view.
 
 Each row of `table` is `width` contiguous floats, and `packed` has such a row for each of `rows`.
 """
@@ -10,11 +10,12 @@ import numpy as np
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import address, prefetch
 
-_ROWS_AHEAD = 8
+_ROWS_AHEAD = 8  # a row arrives from memory in about the time that it takes to copy this many
 
 
 @inline
 def _row(table: np.ndarray, rows: np.ndarray, i: int, width: int) -> Any:
+    """Points at row `rows[i]`, and prefetches a later one."""
     ahead = address(table, rows[min(i + _ROWS_AHEAD, len(rows) - 1)])
     for offset in range(0, width, 16):
         prefetch(address(ahead, offset))

@@ -1,6 +1,7 @@
-"""Squares of n × n vectors of length k, held as one long vector: the FFM's unit of work.
+"""The FFM's unit of work: the vectors of n features towards n fields, held in registers as one long vector.
 
-n is such that a strip of n vectors fills a cache line, or else 1. Strip i of a square is read at `start + places[i]`.
+Such an n × n block of vectors of length k is a square. Its row i, a strip, is one feature's n vectors, and is read at
+`start + places[i]`. n is chosen so that a strip fills a cache line of 16 floats, and is 1 where k is larger.
 """
 
 from typing import Any
@@ -16,6 +17,7 @@ _INT32 = ir.IntType(32)
 
 
 def side_of(k: int) -> int:
+    """Gives n, the number of fields along a square's side."""
     return max(16 // k, 1)
 
 
@@ -28,7 +30,7 @@ def _strip(lanes: Any) -> VectorType:
 
 
 def _first(builder: Any, pointer: Any, lanes: Any) -> list[Any]:
-    """The n values at `pointer`."""
+    """Loads the n values at `pointer`."""
     return [builder.load(builder.gep(pointer, [_INT32(i)])) for i in range(side_of(lanes.count))]
 
 
@@ -39,7 +41,7 @@ def _places(builder: Any, start: Any, places: Any, lanes: Any) -> list[Any]:
 
 @intrinsic
 def side(_: Any, lanes: Any) -> Any:
-    """n, as a constant."""
+    """Gives n as a compile-time constant."""
     return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, side_of(lanes.count))
 
 
@@ -61,7 +63,7 @@ def store_square(_: Any, start: Any, places: Any, square: Any, lanes: Any) -> An
 
 @intrinsic
 def by_strip(_: Any, scalars: Any, lanes: Any) -> Any:
-    """A square whose strip i is filled with `scalars[i]`."""
+    """Makes a square whose strip i is filled with `scalars[i]`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         strips = (parts_of(context, builder, x, types.float32, _strip(lanes)) for x in _first(builder, args[0], lanes))
@@ -79,7 +81,7 @@ def transposed(_: Any, square: Any, lanes: Any) -> Any:
         strips = cgutils.unpack_tuple(builder, args[0])
         picks = [[lane for lane in range(2 * n * k) if lane // k % 2 == parity] for parity in range(2)]
         for _ in range(n.bit_length() - 1):
-            strips = [shuffle(builder, strips[i], strips[i + 1], own) for own in picks for i in range(0, n, 2)]
+            strips = [shuffle(builder, strips[i], strips[i + 1], pick) for pick in picks for i in range(0, n, 2)]
         return cgutils.pack_array(builder, strips)
 
     return square(square, lanes), build
@@ -87,7 +89,7 @@ def transposed(_: Any, square: Any, lanes: Any) -> Any:
 
 @intrinsic
 def off_diagonal(_: Any, lanes: Any) -> Any:
-    """A square of ones, with zero vectors on its diagonal."""
+    """Makes a square of ones, with zero vectors on its diagonal."""
     square, k, n = _square(lanes), lanes.count, side_of(lanes.count)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:

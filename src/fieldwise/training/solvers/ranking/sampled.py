@@ -1,4 +1,4 @@
-"""The ranker's solver. docs/recommending.md states the objective."""
+"""Trains a ranker against sampled negatives. docs/recommending.md states the objective."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from fieldwise.checks import check_choice
 from fieldwise.errors import FieldwiseError
-from fieldwise.kernels import hashing, ranking
+from fieldwise.kernels import hashing
 from fieldwise.kernels.memory import aligned_zeros
-from fieldwise.kernels.ranking import BARRED, LANES, Desk, Lesson, Sets, Step
+from fieldwise.kernels.ranking import sampled
+from fieldwise.kernels.ranking.sampled import BARRED, LANES, Samples, Sets, Step, Workspace
 from fieldwise.kernels.team import run_together
 from fieldwise.kernels.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR
 from fieldwise.limits import require_memory
@@ -25,20 +26,27 @@ from fieldwise.training.settings import Resolved, Settings, Stream, names_in
 from fieldwise.training.settings.groups import CommonSettings
 from fieldwise.training.solvers.base import Diverged, Solver
 from fieldwise.training.solvers.ranking.lists import best_items, list_metrics
-from fieldwise.training.solvers.ranking.problem import FIRST_CONTEXT, KEPT, USER_ID, Choices, Exam, RankingProblem
+from fieldwise.training.solvers.ranking.problem import (
+    FIRST_CONTEXT,
+    KEPT,
+    USER_ID,
+    Choices,
+    RankingProblem,
+    ValidationLists,
+)
 from fieldwise.training.solvers.ranking.sides import summed
 
-LOSSES = {"softmax": ranking.SOFTMAX, "warp": ranking.WARP, "bpr": ranking.BPR}
+LOSSES = {"softmax": sampled.SOFTMAX, "warp": sampled.WARP, "bpr": sampled.BPR}
 VALIDATION_TOP = 50  # longer than a usual list, so that chance moves its NDCG less
-BATCH, N_RIVALS = 256, 128
-_L2 = {"softmax": 0.6, "warp": 3.5, "bpr": 0.025}
+BATCH, N_NEGATIVES = 256, 128  # a batch's scores and vectors then stay in a core's cache
+_L2 = {"softmax": 0.6, "warp": 3.5, "bpr": 0.025}  # the best on movielens-small's training file
 _COUNT_POWER = 0.75  # a vector's penalty grows with this power of its feature's count
 _UNKNOWN_SHARE = 0.03  # of users and items that a step sees without their id
 _CONTEXT_BLANKING = (0.0, 0.5, 1.0, 1.0)  # a row draws one, as each context column's chance of being empty
 _NEWEST_SHARE = 0.2  # the least share of an epoch's parameters in their running average
-_FIRST_ACCUMULATOR, _FIRST_NORM = 0.01, 0.1
+_FIRST_ACCUMULATOR, _FIRST_NORM = 0.01, 0.1  # small beside a first gradient and a trained vector
 _ROWS_PER_CALL = 128 * BATCH  # some 50 ms, after which Ctrl-C is heard
-_LARGEST_SANE = 1e3
+_LARGEST_SANE = 1e3  # a factor or a mean loss beyond this means that training diverged
 
 
 def loss_of(settings: Settings) -> str:
@@ -46,7 +54,7 @@ def loss_of(settings: Settings) -> str:
 
 
 def chances_of(sizes: np.ndarray, n: int) -> np.ndarray:
-    """Each item's chance of being among `n` distinct ones: in proportion to its size, but at most 1."""
+    """Gives each item's chance of being among `n` distinct ones: in proportion to its size, but at most 1."""
     chances, is_sure = (sizes > 0).astype(float), np.zeros(len(sizes), bool)
     while np.count_nonzero(sizes) > n:
         chances = np.where(is_sure, 1, sizes * (n - is_sure.sum()) / sizes[~is_sure].sum())
@@ -56,8 +64,8 @@ def chances_of(sizes: np.ndarray, n: int) -> np.ndarray:
     return chances
 
 
-def draw_rivals(chances: np.ndarray, n_batches: int, n: int, rng: np.random.Generator) -> np.ndarray:
-    """Systematic samples, which hold each item with exactly its chance and none twice. −1 fills a short one."""
+def draw_negatives(chances: np.ndarray, n_batches: int, n: int, rng: np.random.Generator) -> np.ndarray:
+    """Draws systematic samples, which hold each item with exactly its chance and none twice. −1 fills a short one."""
     order = rng.permutation(len(chances))
     places = np.searchsorted(np.cumsum(chances[order]), rng.random((n_batches, 1)) + np.arange(n), "right")
     return np.append(order, -1)[places].astype(np.int32)
@@ -71,7 +79,7 @@ def _padded(n: int) -> int:
     return max(-(-n // LANES), 1) * LANES
 
 
-class RankingSolver(Solver):
+class SampledSolver(Solver):
     """Its scorer is a running average of the epochs' parameters, which evens out the noise of sampling."""
 
     patience = 5
@@ -99,7 +107,7 @@ class RankingSolver(Solver):
         self.counts += counts
         self.scalars[:, DECAY] = settings.l2 * np.maximum(self.counts, 1e-3) ** (_COUNT_POWER - 1)
         sizes = np.sqrt(problem.popularity) if loss_of(settings) == "softmax" else np.sign(problem.popularity)
-        self.chances = chances_of(sizes, N_RIVALS)
+        self.chances = chances_of(sizes, N_NEGATIVES)
         self.average = Factorization.zeros(self.n_features, settings.n_factors)
         self._blend(1.0)
 
@@ -196,10 +204,10 @@ class RankingSolver(Solver):
         rng, loss, weight = self.settings.random(Stream.EPOCH, number), 0.0, 0.0
         for chunk in self.problem.chunks(rng):
             order = rng.permutation(len(chunk))
-            rivals = draw_rivals(self.chances, -(-len(chunk) // BATCH), N_RIVALS, rng)
+            negatives = draw_negatives(self.chances, -(-len(chunk) // BATCH), N_NEGATIVES, rng)
             for start in range(0, len(chunk), _ROWS_PER_CALL):
                 rows = self._disguised(chunk.take(order[start : start + _ROWS_PER_CALL]), rng)
-                some = rivals[start // BATCH : (start + _ROWS_PER_CALL) // BATCH]
+                some = negatives[start // BATCH : (start + _ROWS_PER_CALL) // BATCH]
                 losses = self.learn(rows, self._sometimes_unknown(some, rng))
                 loss, weight = loss + (losses * rows.weights).sum(dtype=float), weight + rows.weights.sum(dtype=float)
                 progress.advance(len(rows))
@@ -225,53 +233,55 @@ class RankingSolver(Solver):
             weights=(rows.weights * self.user_weights[rows.users]).astype(np.float32),
         )
 
-    def learn(self, rows: Choices, rivals: np.ndarray) -> np.ndarray:
-        """A step for each batch of `rows`, against its row of `rivals`. Returns each row's loss."""
+    def learn(self, rows: Choices, negatives: np.ndarray) -> np.ndarray:
+        """Takes a step for each batch of `rows`, against its row of `negatives`. Returns each row's loss."""
         rows.queries.check(self.n_features, len(self.sides.groups))
-        settings, k, n_rows = self.settings, self.factors.shape[1], 2 * BATCH + N_RIVALS
+        settings, k, n_rows = self.settings, self.factors.shape[1], 2 * BATCH + N_NEGATIVES
         log_chances = np.log(np.where(self.chances > 0, self.chances, self.chances.max())).astype(np.float32)
-        lesson = Lesson(
-            *(_sets(rows.queries), rows.users, rows.items, rows.weights, rivals, _sets(self.sides.items)),
+        samples = Samples(
+            *(_sets(rows.queries), rows.users, rows.items, rows.weights, negatives, _sets(self.sides.items)),
             *(log_chances, _sets(self.problem.liked), np.empty(len(rows), np.float32)),
         )
         rate, per_factor = np.float32(settings.learning_rate), np.float32(1 / max(settings.n_factors, 1))
         step = Step(LOSSES[loss_of(settings)], rate, per_factor)
-        shapes = (n_rows, k), (n_rows, k), (n_rows,), (n_rows,), (k, N_RIVALS), (BATCH, N_RIVALS)
+        shapes = (n_rows, k), (n_rows, k), (n_rows,), (n_rows,), (k, N_NEGATIVES), (BATCH, N_NEGATIVES)
         shared = [*(aligned_zeros(*shape) for shape in shapes), np.zeros(self.n_items, np.int32)]
         shared.append(np.full(self.n_features, -1, np.int32))
         longest = np.diff(rows.queries.offsets).max() + np.diff(self.sides.items.offsets).max()
-        n_lines = min((BATCH + N_RIVALS) * longest, self.n_features)
+        n_lines = min((BATCH + N_NEGATIVES) * longest, self.n_features)
 
-        def work(thread: int, arrivals: np.ndarray) -> None:
-            desk = Desk(*shared, np.empty(n_lines, np.int32), aligned_zeros(n_lines, k + LANES))  # type: ignore[call-arg]
-            ranking.train(lesson, self.factors, self.scalars, step, desk, arrivals, thread)
+        def train(thread: int, arrivals: np.ndarray) -> None:
+            work = Workspace(*shared, np.empty(n_lines, np.int32), aligned_zeros(n_lines, k + LANES))  # type: ignore[call-arg]
+            sampled.train(samples, self.factors, self.scalars, step, work, arrivals, thread)
 
-        run_together(work, min(settings.n_threads, len(rivals), 8))
-        return lesson.losses
+        run_together(train, min(settings.n_threads, len(negatives), 8))
+        return samples.losses
 
     def validate(self, valid: Any) -> float:
-        """One less the NDCG of the held-out rows."""
+        """Gives one less the NDCG of the held-out rows."""
         items = summed(self.average, self.sides.items.slice(0, self.n_items), self.settings.n_threads)[0]
         items[self.problem.popularity == 0, -1] = BARRED
-        exams = self.problem.exams
-        return 1 - float(np.mean([_ndcg(exam, summed(self.average, exam.queries)[0], items) for exam in exams]))
+        validation_lists = self.problem.validation_lists
+        return 1 - float(
+            np.mean([_ndcg(lists, summed(self.average, lists.queries)[0], items) for lists in validation_lists])
+        )
 
 
 def popularity_ndcg(problem: RankingProblem) -> float:
-    """On the held-out rows, of listing items by their number of users."""
+    """Gives the validation NDCG of listing items by their number of users."""
     items = problem.popularity[:, None].astype(np.float32)
-    return float(np.mean([_ndcg(exam, np.ones((len(exam.queries), 1)), items) for exam in problem.exams]))
+    return float(np.mean([_ndcg(lists, np.ones((len(lists.queries), 1)), items) for lists in problem.validation_lists]))
 
 
-def _ndcg(exam: Exam, queries: np.ndarray, items: np.ndarray) -> float:
+def _ndcg(lists: ValidationLists, queries: np.ndarray, items: np.ndarray) -> float:
     left = aligned_zeros(_padded(len(queries)), queries.shape[1])
     left[: len(queries), :-1], left[:, -1] = queries[:, :-1], 1
 
     def score(start: int, stop: int) -> np.ndarray:
         right, out = (aligned_zeros(n, _padded(stop - start)) for n in left.shape[::-1])
         right[:, : stop - start] = items[start:stop].T
-        ranking.multiply(left, right, out)
+        sampled.multiply(left, right, out)
         return out[: len(queries), : stop - start]
 
-    lists = best_items(score, len(items), exam.barred, VALIDATION_TOP)[0]
-    return float(list_metrics(lists, exam.wanted)["ndcg"].mean())
+    found = best_items(score, len(items), lists.barred, VALIDATION_TOP)[0]
+    return float(list_metrics(found, lists.wanted)["ndcg"].mean())

@@ -1,4 +1,4 @@
-"""Keep the best few of each row of scores, as the scores come block by block."""
+"""Keeps the best few of each row of scores, as the scores come block by block."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _RUN = 64  # scores that are first tested together, in a loop that vectorises
 
 @inline
 def holds(members: Any, start: int, stop: int, wanted: int) -> bool:
-    """Whether `wanted` is among `members[start:stop]`, which rise."""
+    """Tells whether `wanted` is among `members[start:stop]`, which rise."""
     while start < stop:
         middle = (start + stop) >> 1
         if members[middle] == wanted:
@@ -51,7 +51,7 @@ def keep_best(
     best_scores: np.ndarray,
     best_items: np.ndarray,
 ) -> None:
-    """Offer each row's scores, of the items from `first_item` on, to its heap, whose root is the worst kept.
+    """Offers each row's scores, of the items from `first_item` on, to its heap, whose root is the worst kept.
 
     Row r passes over the items `barred[offsets[r] : offsets[r + 1]]`. Of equal scores, the earlier item stays.
     """

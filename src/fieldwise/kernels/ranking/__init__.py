@@ -1,0 +1,1 @@
+"""The kernels that train a ranker and pick its lists."""

@@ -79,6 +79,59 @@ def test_a_step_follows_the_gradient_of_the_objective(model, k, task, with_lists
             assert ((old - new) / RATE * direction).sum() == pytest.approx(expected, rel=0.01, abs=5e-3)
 
 
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_adagrad_matches_a_naive_reference_with_its_accumulators(task):
+    """The rule at the top of kernels/sgd/updates.py, entry by entry, for rows whose values are all 1."""
+    k, rate, l2, linear_l2 = 3, 0.2, 0.3, 0.7
+    settings = Resolved(task=task, solver="adagrad", n_factors=k, learning_rate=rate, l2=l2, linear_l2=linear_l2)
+    table = wide_table(with_lists=False).drop("n", "m")
+    problem = Backend().read(Labelled.of(table, "y", "weight"), None, settings, Store())
+    solver, chunk = registry.solver_class(settings)(problem, settings), problem.train.whole
+    start, counts = solver.scorer(), np.maximum(solver.counts, 1)
+    bias, w, v = float(start.bias[0]), start.weights[0].astype(float), start.factors[0, :, 0, :k].astype(float)
+    bias_sum, weight_sums, factor_sums = 1.0, np.ones(len(w)), np.ones(len(w))
+
+    for i in [*range(len(chunk))] * 3:
+        solver.learn(chunk, np.array([i]), np.random.default_rng(0), QUIET)
+        features, weight = chunk.rows.slice(i, i + 1).features, chunk.weights[i]
+        partners = v[features].sum(0) - v[features]
+        score = bias + w[features].sum() + (v[features] * partners).sum() / 2
+        gradient = weight * ((score if task == "regression" else 1 / (1 + np.exp(-score))) - chunk.targets[i])
+        bias_sum += gradient**2
+        bias -= rate * gradient / bias_sum**0.5
+        for j, partner in zip(features, partners, strict=True):
+            weight_sums[j] += gradient**2
+            factor_sums[j] += gradient**2 * np.square(partners).mean()
+            root = weight_sums[j] ** 0.5
+            w[j] = (root * w[j] - rate * gradient) / (root + rate * weight * linear_l2 / counts[j])
+            root = factor_sums[j] ** 0.5
+            v[j] = (root * v[j] - rate * gradient * partner) / (root + rate * weight * l2 / counts[j] ** 0.5)
+
+    state, end = solver.optimizer(), solver.scorer()
+    assert weight_sums.max() > 2 and factor_sums.max() > 1.05
+    np.testing.assert_allclose(state["bias_sum"], bias_sum, rtol=1e-3)
+    np.testing.assert_allclose(state["weight_sums"], weight_sums, rtol=1e-3)
+    np.testing.assert_allclose(state["factor_sums"][0], factor_sums, rtol=1e-3)
+    np.testing.assert_allclose(end.weights[0], w, atol=1e-3)
+    np.testing.assert_allclose(end.factors[0, :, 0, :k], v, atol=1e-3)
+
+
+def test_the_ffm_grows_each_accumulator_by_the_mean_square_of_its_gradient():
+    """It samples that mean, so the partners' vectors here are all of one size."""
+    settings = Resolved(model="ffm", task="regression", solver="adagrad", n_factors=8, learning_rate=RATE)
+    problem = Backend().read(
+        Labelled.of(wide_table(with_lists=False).drop("n", "m"), "y", "weight"), None, settings, Store()
+    )
+    solver, chunk = registry.solver_class(settings)(problem, settings), problem.train.whole
+    ((vectors, _),), row = solver._vectors(), chunk.rows.slice(0, 1)
+    vectors[:] = 0.2 * np.random.default_rng(0).choice([-1, 1], vectors.shape)
+    gradient = chunk.weights[0] * (solver.score(row).item() - chunk.targets[0])
+    solver.learn(chunk, np.array([0]), np.random.default_rng(0), QUIET)
+    state, is_in_row = solver.optimizer(), np.isin(np.arange(solver.n_features), row.features)
+    np.testing.assert_allclose(state["weight_sums"] - 1, is_in_row * gradient**2, rtol=1e-3)
+    np.testing.assert_allclose(state["factor_sums"][0] - 1, is_in_row * (0.2 * gradient) ** 2, rtol=1e-3)
+
+
 @pytest.mark.parametrize("solver", ["adagrad", "ftrl"])
 def test_the_linear_model_converges_to_ridge_and_to_logistic_regression(solver):
     table = clicks(400)

@@ -70,4 +70,6 @@ def run(
     console.print(table_of(("", ""), result.items()))
     if slices and by:
         console.print()
-        console.print(table_of((by, *result), [(value or "<missing>", *own.values()) for value, own in slices.items()]))
+        console.print(
+            table_of((by, *result), [(value or "<missing>", *metrics.values()) for value, metrics in slices.items()])
+        )

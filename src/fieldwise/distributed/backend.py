@@ -51,7 +51,7 @@ class ShardedBackend(Backend):
     def ask(self, method: Callable[..., T], dataset: Dataset, *arguments: Any) -> list[T]:
         """Each worker's answer about its part of `dataset`."""
         return self.surviving(
-            lambda: self.workers.get(self.workers.each(method, *arguments, own=self.holdings(dataset)))
+            lambda: self.workers.get(self.workers.each(method, *arguments, per_worker=self.holdings(dataset)))
         )
 
     def _ask_first(self, method: Callable[..., T], *arguments: Any) -> T:
@@ -73,7 +73,7 @@ class ShardedBackend(Backend):
         outline = replace(problem, train=Counted(problem.train, np.empty(0)), valid=None)
 
         def work() -> Choice:
-            handles = [handle for holdings in samples for handle in workers.each(Shard.examples, own=holdings)]
+            handles = [handle for holdings in samples for handle in workers.each(Shard.examples, per_worker=holdings)]
             return workers.get([workers.call(0, Shard.choose, outline, settings, *handles)])[0]
 
         self.progress.stage("Choosing settings")

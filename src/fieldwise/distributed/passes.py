@@ -72,7 +72,7 @@ class ShardedPasses(Passes):
             watching = [] if of_pairs else observers
             seen = self.surviving(
                 lambda: workers.get(
-                    workers.each(Shard.observe, workers.share(encoder), watching, growth, of_pairs, own=parts)
+                    workers.each(Shard.observe, workers.share(encoder), watching, growth, of_pairs, per_worker=parts)
                 )
             )
             totals: list[Any] = [*(encoder.pairs if of_pairs else encoder.coders), *watching]
@@ -107,7 +107,7 @@ class ShardedPasses(Passes):
         workers, table = self.workers, len(self._encodings)
 
         def encoding() -> list[Any]:
-            return workers.get(workers.each(Shard.encode, table, workers.share(encoder), *arguments, own=parts))
+            return workers.get(workers.each(Shard.encode, table, workers.share(encoder), *arguments, per_worker=parts))
 
         def encoding_again() -> None:
             if encoding() != first:

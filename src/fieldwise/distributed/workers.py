@@ -32,7 +32,7 @@ class Workers:
         """Wait for the values, whose arrays may be read-only. Raises what their calls raised."""
         return handles
 
-    def each(self, method: Method, *arguments: Any, own: Sequence[Any] | None = None) -> list[Handle]:
-        """Call every worker, with its item of `own` before the other arguments."""
-        firsts = [()] * self.size if own is None else [(item,) for item in own]
+    def each(self, method: Method, *arguments: Any, per_worker: Sequence[Any] | None = None) -> list[Handle]:
+        """Call every worker, with its item of `per_worker` before the other arguments."""
+        firsts = [()] * self.size if per_worker is None else [(item,) for item in per_worker]
         return [self.call(worker, method, *first, *arguments) for worker, first in enumerate(firsts)]

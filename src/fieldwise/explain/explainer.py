@@ -58,16 +58,16 @@ class ByTerms:
         n_pairs = n_slots**2 // 2 * has_pairs
         require_memory(n_pairs * _BYTES_PER_PART, f"A row of {n_pairs:,} pairs", "Ask for Shapley values instead.")
         for slots, sums in self.score.pieces(rows, 8 * n_pairs):
-            own = columns.in_slots(slots)
+            numbers = columns.in_slots(slots)
             if not has_pairs:
-                yield Parts(columns.added(sums.own), own)
+                yield Parts(columns.added(sums.alone), numbers)
                 continue
-            (alone, pairs), (a, b) = self.score.terms(sums), np.triu_indices(own.shape[1], 1)
-            firsts = np.where(own[:, b] == _NONE, _NONE, own[:, a])
+            (alone, pairs), (a, b) = self.score.terms(sums), np.triu_indices(numbers.shape[1], 1)
+            firsts = np.where(numbers[:, b] == _NONE, _NONE, numbers[:, a])
             yield Parts(
                 np.hstack([alone, pairs[:, a, b]]),
-                np.hstack([own, firsts]),
-                np.hstack([np.full(own.shape, _NONE), own[:, b]]),
+                np.hstack([numbers, firsts]),
+                np.hstack([np.full(numbers.shape, _NONE), numbers[:, b]]),
             )
 
 
@@ -82,12 +82,12 @@ class ByShapley:
     def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
         columns = self.game.score.columns
         for slots, sums in self.game.score.pieces(rows):
-            amounts, own = self.game.values(slots, sums), columns.in_slots(slots)
+            amounts, numbers = self.game.values(slots, sums), columns.in_slots(slots)
             if columns.are_features:  # One more part, numbered after the columns, for all that the row lacks.
                 absent = self.game.score.bias + sums.shares().sum(1) - self.start - amounts.sum(1)
                 amounts = np.column_stack([amounts, absent])
-                own = np.pad(own, ((0, 0), (0, 1)), constant_values=len(columns.names))
-            yield Parts(amounts, own)
+                numbers = np.pad(numbers, ((0, 0), (0, 1)), constant_values=len(columns.names))
+            yield Parts(amounts, numbers)
 
 
 class ByGradients:
@@ -123,7 +123,7 @@ def _method_for(model: Model, method: str, background: Rows | None) -> str:
 
 
 def _line_to_raw(model: Model, background: Rows | None) -> tuple[float, float]:
-    """The offset and slope from the mean score of the draws to the raw score.
+    """The offset and scale from the mean score of the draws to the raw score.
 
     A classifier of several draws averages probabilities, so there it is the line that fits the background best.
     """
@@ -131,8 +131,8 @@ def _line_to_raw(model: Model, background: Rows | None) -> tuple[float, float]:
     if background is not None and link.name != "identity":
         scores = model.scorer.score(background)
         if len(scores) > 1 and np.ptp(means := mean_of_draws(scores)) > 1e-6:
-            slope, offset = np.polyfit(means, link.decision(scores), 1)
-            return offset, slope
+            scale, offset = np.polyfit(means, link.decision(scores), 1)
+            return offset, scale
     return link.offset, link.scale
 
 
@@ -156,9 +156,9 @@ class Explainer:
         background = model.background if background is None else background
         self.model, self.columns = model, Columns.of(model.encoder)
         self.method = _METHODS[_method_for(model, method, background)](model, self.columns, background)
-        self.offset, self.slope = _line_to_raw(model, background)
-        own = ["<absent>", self.method.start_name, "<rest>", "<residual>"]
-        self._names = pl.Series([*self.columns.names, *own], dtype=pl.String)
+        self.offset, self.scale = _line_to_raw(model, background)
+        special = ["<absent>", self.method.start_name, "<rest>", "<residual>"]
+        self._names = pl.Series([*self.columns.names, *special], dtype=pl.String)
         read = {column_of(coder) for coder in model.encoder.coders} & set(model.encoder.sources)
         self._read = {i: name for i, name in enumerate(self.columns.names) if name in read} if read else {}
 
@@ -187,9 +187,9 @@ class Explainer:
     def _lines(self, parts: Parts, raw: np.ndarray, top: int | None, texts: list[pl.Series]) -> pl.DataFrame:
         """For each row: where its score starts, its parts from the largest down, and what is left."""
         n_rows, shown, n_columns = len(raw), parts.largest(top), len(self.columns.names)
-        start, total = self.offset + self.slope * self.method.start, self.slope * parts.amounts.sum(1)
-        rest = total - self.slope * shown.amounts.sum(1)
-        amounts = np.column_stack([np.full(n_rows, start), self.slope * shown.amounts, rest, raw - start - total])
+        start, total = self.offset + self.scale * self.method.start, self.scale * parts.amounts.sum(1)
+        rest = total - self.scale * shown.amounts.sum(1)
+        amounts = np.column_stack([np.full(n_rows, start), self.scale * shown.amounts, rest, raw - start - total])
         is_cut = (parts.columns != _NONE).sum(1) > shown.columns.shape[1]
         columns = np.column_stack(
             [

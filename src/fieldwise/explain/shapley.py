@@ -1,10 +1,10 @@
 """An FM's or FFM's score as terms of one or two slots, and its Shapley values in closed form.
 
-With x_f for a row's entries in slot f, the score is  bias + Σ_f own(x_f) + ½ Σ_f Σ_g h(x_f, x_g),  where
-h(x_f, z_g) = ⟨Σ x_i v_{i,g}, Σ z_j v_{j,f}⟩ is bilinear, and own is the linear term less each entry's pair
+With x_f for a row's entries in slot f, the score is  bias + Σ_f alone(x_f) + ½ Σ_f Σ_g h(x_f, x_g),  where
+h(x_f, z_g) = ⟨Σ x_i v_{i,g}, Σ z_j v_{j,f}⟩ is bilinear, and alone is the linear term less each entry's pair
 with itself. Against a background row z, a term of two slots gives each half of what it gains in either order:
 
-    φ_f = share_f(x) − share_f(z) + ½ Σ_g [h(x_f, z_g) − h(z_f, x_g)],   share_f(x) = own(x_f) + ½ Σ_g h(x_f, x_g).
+    φ_f = share_f(x) − share_f(z) + ½ Σ_g [h(x_f, z_g) − h(z_f, x_g)],   share_f(x) = alone(x_f) + ½ Σ_g h(x_f, x_g).
 
 So the mean over a background needs only its mean shares and its mean vectors. The last sum is antisymmetric,
 and therefore a column of several slots has the sum of their values.
@@ -27,7 +27,7 @@ from fieldwise.rows import Rows
 _FLOATS_AT_ONCE = 2**21
 
 
-def _pulls(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _pair_sums(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Σ_g h(a_f, b_g) for each slot f. An FM has one vector for all other slots, so it needs no pairs."""
     if a.shape[2] == 1:
         return np.einsum("...fk,...k->...f", a[:, :, 0], b[:, :, 0].sum(1))
@@ -36,12 +36,12 @@ def _pulls(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sums:
-    own: np.ndarray  # (rows, slots)
+    alone: np.ndarray  # (rows, slots)
     vectors: np.ndarray  # (rows, slots, fields or 1, k)
 
     def shares(self) -> np.ndarray:
         """Each slot's own terms, and half of those that it has with others."""
-        return self.own + _pulls(self.vectors, self.vectors) / 2
+        return self.alone + _pair_sums(self.vectors, self.vectors) / 2
 
     def products(self) -> np.ndarray:
         """h(x_f, x_g), of shape (rows, slots, slots)."""
@@ -93,17 +93,17 @@ class Quadratic:
         weights = self.parameters.weights[:, used].mean(0, dtype=float)
         squares = np.einsum("jgk,jgk->jg", vectors, vectors)[places, rows.fields if self.parameters.field_aware else 0]
         cells = rows.row_of_entries() * slots.ids.shape[1] + slots.of_entries
-        own = np.bincount(cells, linear * weights[places] - values**2 * squares / 2, slots.ids.size)
+        alone = np.bincount(cells, linear * weights[places] - values**2 * squares / 2, slots.ids.size)
         _, n_vectors, k = vectors.shape
         summed = csr_array((values, (cells, places)), (slots.ids.size, len(used))) @ vectors.reshape(
             len(used), n_vectors * k
         )
-        return Sums(own.reshape(slots.ids.shape), summed.reshape(*slots.ids.shape, n_vectors, k))
+        return Sums(alone.reshape(slots.ids.shape), summed.reshape(*slots.ids.shape, n_vectors, k))
 
     def terms(self, sums: Sums) -> tuple[np.ndarray, np.ndarray]:
         """Each column's term, with the pairs inside it; and the term of each two columns, as a matrix."""
         pairs = self.columns.added(self.columns.added(sums.products(), 1), 2)
-        return self.columns.added(sums.own) + np.einsum("ncc->nc", pairs) / 2, pairs
+        return self.columns.added(sums.alone) + np.einsum("ncc->nc", pairs) / 2, pairs
 
 
 class Shapley:
@@ -127,5 +127,5 @@ class Shapley:
         means = self._vectors
         if self.score.columns.are_features:
             means = self._values[slots.ids, None, None] * self.score.vectors(slots.ids)
-        exchanged = _pulls(sums.vectors, self._vectors) - _pulls(means, sums.vectors)
+        exchanged = _pair_sums(sums.vectors, self._vectors) - _pair_sums(means, sums.vectors)
         return self.score.columns.added(sums.shares() - self._shares[slots.ids] + exchanged / 2)

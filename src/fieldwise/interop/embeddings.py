@@ -35,8 +35,8 @@ def _factorization_table(model: Model, scorer: Factorization) -> pl.DataFrame:
     }
     if k := scorer.n_factors:
         columns["embedding"] = scorer.factors[..., :k].reshape(-1, k) * np.float32(model.link.scale**0.5)
-    own = pl.DataFrame({name: values for name, values in columns.items() if values is not None})
-    return _features(model.encoder)[features].hstack(own)
+    parameters = pl.DataFrame({name: values for name, values in columns.items() if values is not None})
+    return _features(model.encoder)[features].hstack(parameters)
 
 
 def _network_table(model: Model, scorer: NetworkScorer) -> pl.DataFrame:

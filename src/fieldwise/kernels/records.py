@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.kernels import ffm, fm
 from fieldwise.kernels.hashing import hash_text, slot_of
 from fieldwise.kernels.jit import inline, kernel
+from fieldwise.kernels.sgd import ffm, fm
 from fieldwise.kernels.simd import Lanes, address, load, total, zeros
 
 # The columns of a plan: the entry's place in its row, the number of its first feature, the part of `slots` (or of

@@ -1,4 +1,4 @@
-"""Threads that run one kernel together and meet at a barrier inside it."""
+"""Threads that run one kernel together and wait for each other at barriers inside it."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -16,17 +16,17 @@ from fieldwise.kernels.simd import address
 
 T = TypeVar("T")
 
-_SPINS_BEFORE_YIELD = 2000
+_SPINS_BEFORE_YIELD = 2000  # about a microsecond, within which a running thread arrives
 _LINE = 16  # int64 counters two cache lines apart
 
 
 @intrinsic
-def _observe(_: Any, pointer: Any) -> Any:
+def _load_acquire(_: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda _c, builder, _s, args: builder.load_atomic(args[0], "acquire", 8)
 
 
 @intrinsic
-def _announce(_: Any, pointer: Any, value: Any) -> Any:
+def _store_release(_: Any, pointer: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store_atomic(args[1], args[0], "release", 8)
 
@@ -44,12 +44,12 @@ def _yield_core(_: Any) -> Any:
 
 
 @inline
-def meet(arrivals: np.ndarray, thread: int, meeting: int) -> None:
-    """Wait until every thread has reached `meeting`, which counts up from 1."""
-    _announce(address(arrivals, thread), meeting)
+def barrier(arrivals: np.ndarray, thread: int, number: int) -> None:
+    """Wait until every thread has reached the barrier of that `number`, which counts up from 1."""
+    _store_release(address(arrivals, thread), number)
     for other in range(len(arrivals)):
         spins = 0
-        while _observe(address(arrivals, other)) < meeting:
+        while _load_acquire(address(arrivals, other)) < number:
             spins += 1
             if spins > _SPINS_BEFORE_YIELD:
                 _yield_core()

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.kernels import ffm, fm
 from fieldwise.kernels.memory import aligned_zeros, padded
+from fieldwise.kernels.sgd import ffm, fm
 from fieldwise.kernels.simd import Lanes
 from fieldwise.kernels.team import run_each
 from fieldwise.limits import MAX_FIELDS

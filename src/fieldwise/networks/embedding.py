@@ -67,6 +67,6 @@ class Embedding(nn.Module):
     def _within(self, entries: Entries, terms: Tensor) -> Tensor:
         k = self.architecture.n_factors
         if terms.shape[1] > k:  # field-aware: each entry's vector for its own field
-            own = entries.numbered_cells() % entries.n_fields
-            terms = terms.gather(1, own[:, None] * k + torch.arange(k, device=own.device))
+            field = entries.numbered_cells() % entries.n_fields
+            terms = terms.gather(1, field[:, None] * k + torch.arange(k, device=field.device))
         return (entries.sum_by_field(terms).square() - entries.sum_by_field(terms.square())) / 2

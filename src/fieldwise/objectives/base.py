@@ -31,7 +31,7 @@ class Objective:
     second_metric: ClassVar[str]  # the one that `compare` shows beside the loss
 
     standardizes: ClassVar[bool] = False  # whether solvers see the targets with mean 0 and variance 1
-    kernel_loss: ClassVar[int]  # its number in kernels/losses.py
+    kernel_loss: ClassVar[int]  # its number in kernels/sgd/losses.py
     curvature: ClassVar[float]  # a bound on the loss's second derivative by the score
 
     def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.kernels import losses
+from fieldwise.kernels.sgd import losses
 from fieldwise.objectives.base import Objective
 
 _SUREST = 1e-15  # a probability is kept this far from 0 and 1, so that one row cannot make a loss infinite

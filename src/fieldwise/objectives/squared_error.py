@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.kernels import losses
+from fieldwise.kernels.sgd import losses
 from fieldwise.objectives.base import Objective
 
 

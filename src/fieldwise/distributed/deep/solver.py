@@ -26,7 +26,7 @@ from fieldwise.training.settings import Resolved, Settings, Stream
 from fieldwise.training.solvers.base import Solver, mean_loss, summed_loss
 from fieldwise.training.solvers.deep.devices import Feed
 from fieldwise.training.solvers.deep.solver import DeepSolver, Gradients
-from fieldwise.training.solvers.deep.updates import Slopes
+from fieldwise.training.solvers.deep.updates import SparseGradient
 
 _FEWEST_ROWS = 32  # of a batch on each worker, for batch norm's sake
 
@@ -87,7 +87,9 @@ class ParallelSolver(DeepSolver, _ValidatesTogether):
     def __init__(self, problem: Problem, settings: Resolved, backend: AllReduceBackend) -> None:
         super().__init__(backend.counted(problem), settings)
         self.problem = problem
-        train, self.held_out = map(backend.own, (problem.train, problem.valid or Dataset(problem.train.store, [])))
+        train, self.held_out = map(
+            backend.local_part, (problem.train, problem.valid or Dataset(problem.train.store, []))
+        )
         self.feed = Feed(train, self.architecture.n_fields, self.device)
         self._share = train.n_rows / problem.train.n_rows
         self.batch_size = max(self.batch_size, min(self.batch_size, _FEWEST_ROWS) * group.get_world_size())
@@ -95,9 +97,9 @@ class ParallelSolver(DeepSolver, _ValidatesTogether):
     def batches(self, epoch: int) -> Iterator[Any]:
         """This worker's part of each batch. Once it has run out, None, until all have: no row is dropped."""
         rng = self.settings.random(Stream.EPOCH, epoch, group.get_rank())
-        own = self.feed.batches(max(int(np.ceil(self.batch_size * self._share)), 1), rng)
+        batches = self.feed.batches(max(int(np.ceil(self.batch_size * self._share)), 1), rng)
         while True:
-            batch = next(own, None)
+            batch = next(batches, None)
             group.all_reduce(n_busy := torch.tensor(int(batch is not None), device=self.device))
             if not n_busy:
                 return
@@ -105,20 +107,20 @@ class ParallelSolver(DeepSolver, _ValidatesTogether):
 
     def _no_gradients(self) -> Gradients:
         none, zero = torch.zeros(0, dtype=torch.int64, device=self.device), torch.zeros((), device=self.device)
-        weights, vectors = (Slopes(none, table.read(none)) for table in (self.weights, self.vectors))
+        weights, vectors = (SparseGradient(none, table.read(none)) for table in (self.weights, self.vectors))
         return Gradients(list(map(torch.zeros_like, self.layers.parameters)), weights, vectors, 0, zero, zero)
 
     def gradients(self, batch: Any) -> Gradients:
-        own = self._no_gradients() if batch is None else super().gradients(batch)
-        dense, tables = [own.loss, own.weight, *own.layers], [own.weights.summed(), own.vectors.summed()]
+        local = self._no_gradients() if batch is None else super().gradients(batch)
+        dense, tables = [local.loss, local.weight, *local.layers], [local.weights.summed(), local.vectors.summed()]
         group.all_reduce(flat := torch.cat([tensor.reshape(-1) for tensor in dense]))
         parts = flat.split([tensor.numel() for tensor in dense])
         loss, weight, *layers = (part.view(tensor.shape) for part, tensor in zip(parts, dense, strict=True))
-        sizes = torch.tensor([[own.n_rows, *(len(slopes.features) for slopes in tables)]], device=self.device)
+        sizes = torch.tensor([[local.n_rows, *(len(sparse.features) for sparse in tables)]], device=self.device)
         n_rows, *lengths = _gathered(sizes, [1] * group.get_world_size()).T.tolist()
         weights, vectors = (
-            Slopes(_gathered(slopes.features.long(), each), _gathered(slopes.terms, each))
-            for slopes, each in zip(tables, lengths, strict=True)
+            SparseGradient(_gathered(sparse.features.long(), each), _gathered(sparse.terms, each))
+            for sparse, each in zip(tables, lengths, strict=True)
         )
         return Gradients(layers, weights, vectors, sum(n_rows), loss, weight)
 
@@ -137,13 +139,13 @@ class AllReduceBackend(ShardedBackend):
         super().__init__(workers, progress)
         self._device = device
 
-    def own(self, dataset: Dataset) -> Dataset:
+    def local_part(self, dataset: Dataset) -> Dataset:
         return self.workers.shard.dataset(self.holdings(dataset)[self.workers.worker])
 
     def checkpoint(self, settings: Settings, data_digest: str) -> Checkpoint:
         """The first worker reads and writes the file, and the others go on from what it read."""
-        own = super().checkpoint(settings, data_digest) if self.workers.worker == 0 else None
-        checkpoint = _from(0, own)
+        local = super().checkpoint(settings, data_digest) if self.workers.worker == 0 else None
+        checkpoint = _from(0, local)
         if self.workers.worker:
             checkpoint.path = None
         return checkpoint

@@ -102,9 +102,9 @@ class Replica:
         solver, n = self.solver, self.n_workers
         features, cuts = self._touched(runs)
         before = self.read(features)
-        own, everyones = self._counts[features], solver.counts[features]
-        meeting = -np.expm1((own - everyones) * np.float32(share / max(n - 1, 1) / _ROWS_TO_OVERLAP))
-        overlaps = np.clip(1 + meeting * (everyones / own - 1), 1, _MOST_OVERLAP * n)
+        here, everywhere = self._counts[features], solver.counts[features]
+        is_shared = -np.expm1((here - everywhere) * np.float32(share / max(n - 1, 1) / _ROWS_TO_OVERLAP))
+        overlaps = np.clip(1 + is_shared * (everywhere / here - 1), 1, _MOST_OVERLAP * n)
         bias_overlap = min(1 / self._share_of_rows, _MOST_OVERLAP * n)
         most = 1 if is_calm else _MOST_SGD_BOOST if solver.settings.solver == "sgd" else _MOST_OVERLAP * n
         boosted = self._boost(before, np.minimum(overlaps, most))
@@ -125,13 +125,13 @@ class Replica:
         """The new parameters of this worker's own features, from every worker's change to them."""
         slots = [change.features // self.n_workers for change in changes]
         places = np.zeros(self.solver.n_features // self.n_workers + 1, np.int32)
-        for own in slots:
-            places[own] = 1
+        for slot in slots:
+            places[slot] = 1
         used = np.flatnonzero(places > 0).astype(np.int32)
         places[used] = np.arange(len(used))
         merged = self.read(used * self.n_workers + self.worker)
-        for change, own in zip(changes, slots, strict=True):
-            at = places[own]
+        for change, slot in zip(changes, slots, strict=True):
+            at = places[slot]
             for total, part in zip(merged.arrays, change.arrays, strict=True):
                 _move(row_copies.scatter_add, total, at, part)
             merged.bias += change.bias
@@ -154,9 +154,9 @@ class FTRLReplica(Replica):
     def write(self, patch: Patch) -> None:
         (weights, *factors, clipped), (*accumulators, decays) = patch.values, patch.sums
         settings = self.solver.settings
-        stiffness = (np.sqrt(accumulators[0]) / settings.learning_rate + decays)[:, None, None]
-        z = clipped - weights * stiffness
-        weights = (np.clip(z, -settings.l1, settings.l1) - z) / stiffness
+        denominators = (np.sqrt(accumulators[0]) / settings.learning_rate + decays)[:, None, None]
+        z = clipped - weights * denominators
+        weights = (np.clip(z, -settings.l1, settings.l1) - z) / denominators
         super().write(Patch(patch.features, [weights, *factors], accumulators, patch.bias))
         self.solver.duals[patch.features] = np.column_stack([z.ravel(), decays])
 

@@ -37,7 +37,7 @@ class MergingSolver(Solver):
         parts = map(self._backend.holdings, (train, self.problem.valid or Dataset(train.store, [])))
         state = self._kept.state() if self._kept.n_steps else None
         shared = workers.share(self._kept.problem), self.settings, workers.share(state)
-        workers.get([workers.call(i, Shard.start, *own, *shared) for i, own in enumerate(zip(*parts, strict=True))])
+        workers.get([workers.call(i, Shard.start, *held, *shared) for i, held in enumerate(zip(*parts, strict=True))])
 
     def _epoch(self, number: int, progress: Progress) -> tuple[float, dict[str, Any]]:
         workers, numbers = self._workers, range(self._workers.size)

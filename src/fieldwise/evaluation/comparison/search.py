@@ -36,7 +36,7 @@ def _ranges(chosen: dict[str, Any], given: Settings) -> dict[str, BaseDistributi
         unused += ["dropout", *["l2"] * ("linear_l2" in ranges)]
     if given.l2 != AUTO:  # the weights' L2 then follows it
         unused += ["linear_l2"]
-    return {name: own for name, own in ranges.items() if getattr(given, name) == AUTO and name not in unused}
+    return {name: values for name, values in ranges.items() if getattr(given, name) == AUTO and name not in unused}
 
 
 def search(model: Model, given: Settings, n_trials: int, loss_of: Callable[[Settings], Estimate]) -> Settings | None:
@@ -48,14 +48,14 @@ def search(model: Model, given: Settings, n_trials: int, loss_of: Callable[[Sett
     if not (ranges := _ranges(chosen, given)):
         return None
     centre = replace(given, **chosen, columns=model.encoder.kinds() or None)
-    best, least = centre, (own := loss_of(centre))
+    best, least = centre, (default := loss_of(centre))
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
         sampler = optuna.samplers.TPESampler(seed=given.random_state, n_startup_trials=_RANDOM_TRIALS)
         study = optuna.create_study(sampler=sampler)
         start = {name: chosen[name] for name in ranges}
-        study.add_trial(optuna.trial.create_trial(params=start, distributions=ranges, value=own.value))
+        study.add_trial(optuna.trial.create_trial(params=start, distributions=ranges, value=default.value))
         for _ in range(n_trials):
             trial = study.ask(ranges)
             try:
@@ -68,7 +68,7 @@ def search(model: Model, given: Settings, n_trials: int, loss_of: Callable[[Sett
                 best, least = settings, loss
     finally:
         optuna.logging.set_verbosity(verbosity)
-    gain = own - least
+    gain = default - least
     return best if gain.value > (gain.margin() or 0) / 2 else None
 
 

@@ -63,12 +63,12 @@ class Survey:
         keys = np.empty(0)
         for batch in batches:
             n_rows += len(batch)
-            for name, *own_counts in _unseen_in(model.encoder, batch):
-                counts[name] = np.add(counts.get(name, 0), own_counts)
+            for name, *batch_counts in _unseen_in(model.encoder, batch):
+                counts[name] = np.add(counts.get(name, 0), batch_counts)
             # The rows with the least random keys are a uniform sample.
-            own = rng.random(len(batch))
-            least = np.argsort(own)[:SAMPLE_ROWS]
-            keys = np.concatenate([keys, own[least]])
+            new_keys = rng.random(len(batch))
+            least = np.argsort(new_keys)[:SAMPLE_ROWS]
+            keys = np.concatenate([keys, new_keys[least]])
             kept = np.argsort(keys)[:SAMPLE_ROWS]
             rows = end_to_end([*samples, model.encoder.encode(batch.take(least), n_threads)])
             samples, keys = [rows.take(kept)], keys[kept]
@@ -85,14 +85,14 @@ def importances(explainer: Explainer, rows: Rows, n_threads: int = 1) -> np.ndar
         if columns.crossed and amounts.shape[1] == len(columns.names):  # A deep model's are shared already.
             amounts = columns.without_crosses(amounts)
         np.add.at(totals, parts.columns[:, : amounts.shape[1]], np.abs(amounts))
-    return totals[: len(columns.names) - len(columns.crossed)] * abs(explainer.slope) / len(rows)
+    return totals[: len(columns.names) - len(columns.crossed)] * abs(explainer.scale) / len(rows)
 
 
-def _mixed(encoder: Encoder, columns: Columns, own: Rows, other: Rows, swapped: tuple[int, ...]) -> Rows:
-    """`own` with the entries of `other` in the `swapped` columns, and with their crosses made anew."""
+def _mixed(encoder: Encoder, columns: Columns, base: Rows, other: Rows, swapped: tuple[int, ...]) -> Rows:
+    """Gives `base` with the entries of `other` in the `swapped` columns, and with their crosses made anew."""
     stale = [cross for cross, members in columns.crossed.items() if set(members) & set(swapped)]
-    kept, taken = ~np.isin(columns.of_entries(own), [*swapped, *stale]), np.isin(columns.of_entries(other), swapped)
-    rows = side_by_side([(own.where(kept), 0, 0), (other.where(taken), 0, 0)])
+    kept, taken = ~np.isin(columns.of_entries(base), [*swapped, *stale]), np.isin(columns.of_entries(other), swapped)
+    rows = side_by_side([(base.where(kept), 0, 0), (other.where(taken), 0, 0)])
     if stale:
         names = {columns.names[cross] for cross in stale}
         pairs, starts = [pair for pair in encoder.pairs if pair.name in names], encoder.starts()
@@ -113,7 +113,7 @@ def interactions(explainer: Explainer, rows: Rows, chosen: np.ndarray, n_threads
 
     def score(*swapped: int) -> np.ndarray:
         mixed = _mixed(model.encoder, explainer.columns, rows, other, swapped)
-        return explainer.slope * mean_of_draws(model.scorer.score(mixed, n_threads))
+        return explainer.scale * mean_of_draws(model.scorer.score(mixed, n_threads))
 
     plain, alone = score(), [score(column) for column in chosen]
     strengths = np.zeros((len(chosen), len(chosen)))

@@ -55,7 +55,9 @@ def _learning(model: Model) -> Panel:
     if model.target.task == "ranking" and "valid_loss" in history[0]:  # Its two losses are of different kinds.
         loss = "NDCG"
         history = [
-            {"epoch": own["epoch"], "valid_loss": 1 - own["valid_loss"]} for own in history if "valid_loss" in own
+            {"epoch": record["epoch"], "valid_loss": 1 - record["valid_loss"]}
+            for record in history
+            if "valid_loss" in record
         ]
     image = plots.learning_curve(history, loss, model.summary.get("best_epoch"))
     refit = " The model was then fitted again on all rows." if model.summary.get("refitted") else ""

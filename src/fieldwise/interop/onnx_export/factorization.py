@@ -24,8 +24,8 @@ def _ffm_pairs(graph: Graph, rows: Encoded, factors: np.ndarray) -> Tensor:
 
     sums = rows.sum_by_field(blocks).reshape([-1, n_fields, n_fields, k])
     places = graph.concat([features.with_axis(2), rows.fields.with_axis(2)], axis=2)
-    own = table.apply("GatherND", places).to(float) * values.with_axis(2)
-    return ((sums * sums.apply("Transpose", perm=[0, 2, 1, 3])).sum(1, 2, 3) - own.squared().sum(1, 2)) * 0.5
+    to_own_field = table.apply("GatherND", places).to(float) * values.with_axis(2)
+    return ((sums * sums.apply("Transpose", perm=[0, 2, 1, 3])).sum(1, 2, 3) - to_own_field.squared().sum(1, 2)) * 0.5
 
 
 def _as_foreign(scorer: Foreign, rows: Encoded, linear: Tensor, pairs: Tensor) -> Tensor:

@@ -159,13 +159,13 @@ class Graph:
         """The output of another graph, given its inputs."""
         other = compose.add_prefix_graph(other, f"{self._name()}/")
         self.reserve(sum(len(tensor.raw_data) for tensor in other.initializer))
-        own = self.model.graph
+        graph = self.model.graph
         for tensor, wanted in zip(inputs, other.input, strict=True):
-            own.node.append(helper.make_node("Identity", [tensor.name], [wanted.name]))
+            graph.node.append(helper.make_node("Identity", [tensor.name], [wanted.name]))
         for node in other.node:
             node.ClearField("metadata_props")  # PyTorch's stack traces, with the paths of this machine
-        own.node.extend(other.node)
-        own.initializer.extend(other.initializer)
+        graph.node.extend(other.node)
+        graph.initializer.extend(other.initializer)
         return Tensor(self, other.output[0].name)
 
     def reject(self, bad: Tensor, message: str) -> None:

@@ -8,7 +8,7 @@ from fieldwise.kernels.gibbs.columns import Columns, Sweep, draw, gather, load_t
 from fieldwise.kernels.gibbs.tiles import TILE
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import Lanes, address, store, total, width, zeros
-from fieldwise.kernels.team import meet
+from fieldwise.kernels.team import barrier
 
 # What a block's row keeps while one lane is swept. Sums run over the rows that share it; t is their s · q without it.
 _SS, _ST, _TT, _SE, _TE, _SUM, _SUM_CHANGE, _SCORE_CHANGE = range(8)
@@ -89,10 +89,10 @@ def sweep_block(
             sums[_SE], sums[_TE] = total(se), total(te)
             sums[_SUM] = address(sweep.table, block.first_stand_in + b)[lane] * sweep.is_factor[lane]
             sums[_SUM_CHANGE] = sums[_SCORE_CHANGE] = 0
-        meet(arrivals, thread, 2 * lane + 1)
+        barrier(arrivals, thread, 2 * lane + 1)
         if thread == 0:
             _sweep_lane(block, sweep, lane, address(statistics, 0))
-        meet(arrivals, thread, 2 * lane + 2)
+        barrier(arrivals, thread, 2 * lane + 2)
         for b in range(first, end):
             sums = address(statistics, b)
             address(changes, b)[lane] = sums[_SUM_CHANGE]

@@ -6,7 +6,7 @@ from fieldwise.kernels.gibbs.columns import AHEAD, Columns, Sweep, draw, gather,
 from fieldwise.kernels.gibbs.tiles import TILE
 from fieldwise.kernels.jit import kernel
 from fieldwise.kernels.simd import Lanes, address, store, total, width, zeros
-from fieldwise.kernels.team import meet
+from fieldwise.kernels.team import barrier
 
 
 @kernel
@@ -91,4 +91,4 @@ def sweep_features(
             for i in range(0, n, TILE):
                 store(address(residuals, i), load_tile(residuals, i) - load_tile(before, i) * change)
             scatter(columns, j, sweep, lanes, changes, residuals)
-        meet(arrivals, thread, stage + 1)
+        barrier(arrivals, thread, stage + 1)

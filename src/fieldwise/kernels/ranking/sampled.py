@@ -16,9 +16,9 @@ import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.ranking.top_k import holds
+from fieldwise.kernels.sgd.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR, step_size
 from fieldwise.kernels.simd import address, load, store, total, zeros
-from fieldwise.kernels.team import meet
-from fieldwise.kernels.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR, step_size
+from fieldwise.kernels.team import barrier
 
 SOFTMAX, WARP, BPR = range(3)
 LANES = 16  # vectors, batches and samples of negatives are padded to a multiple of this
@@ -279,7 +279,7 @@ def train(
             else:
                 work.slots[negatives[m] % n_items] = m
                 biases[at] -= samples.log_chances[negatives[m] % n_items] * np.float32(step.loss == SOFTMAX)
-        meet(arrivals, thread, 4 * batch + 1)
+        barrier(arrivals, thread, 4 * batch + 1)
 
         for four in my_rows:
             for i in range(four, four + 4):
@@ -316,7 +316,7 @@ def train(
             for i in range(four, min(four + 4, n_rows)):
                 _add(address(sum_gradients, i), _ONE, address(sums, size + i), work.bias_gradients[size + i], k)
                 _add(address(sum_gradients, size + i), _ZERO, address(sums, i), work.bias_gradients[size + i], k)
-        meet(arrivals, thread, 4 * batch + 2)
+        barrier(arrivals, thread, 4 * batch + 2)
 
         for four in my_negatives:
             column = address(address(score_gradients, 0), four)
@@ -327,7 +327,7 @@ def train(
             for i in range(n_rows):
                 bias_gradients = bias_gradients + load(address(column, i * n_negatives), 4)
             store(address(work.bias_gradients, 2 * size + four), bias_gradients)
-        meet(arrivals, thread, 4 * batch + 3)
+        barrier(arrivals, thread, 4 * batch + 3)
 
         n_lines = np.int64(0)
         for i in range(n_rows):
@@ -341,4 +341,4 @@ def train(
         for line in range(n_lines):
             _step(work.owners[line], address(work.gradients, line), factors, scalars, step)
             work.lines[work.owners[line]] = -1
-        meet(arrivals, thread, 4 * batch + 4)
+        barrier(arrivals, thread, 4 * batch + 4)

@@ -21,7 +21,7 @@ class Body(nn.Module):
 
 
 class _PairsBetween(torch.autograd.Function):
-    """½ (s² − Σ e_f²), where s = Σ e_f. Its slope s − e_f takes fewer passes than autograd would make."""
+    """½ (s² − Σ e_f²), where s = Σ e_f. Its gradient s − e_f takes fewer passes than autograd would make."""
 
     @staticmethod
     def forward(context: Any, e: Tensor) -> Tensor:
@@ -31,9 +31,9 @@ class _PairsBetween(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, slope: Tensor) -> Tensor:
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         e, s = context.saved_tensors
-        return (s[:, None] - e).mul_(slope[:, None])
+        return (s[:, None] - e).mul_(gradient[:, None])
 
 
 def pairs(fields: Fields) -> Tensor:

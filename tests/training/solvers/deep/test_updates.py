@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fieldwise.training.solvers.deep.schedule import Schedule
-from fieldwise.training.solvers.deep.updates import Layers, LazyVectors, Slopes, Vectors, Weights
+from fieldwise.training.solvers.deep.updates import Layers, LazyVectors, SparseGradient, Vectors, Weights
 
 
 def steps(n_features, *shape):
@@ -21,7 +21,9 @@ def test_vectors_decay_as_if_the_whole_table_did_at_every_step(kind):
     for features, terms, rate, l2 in steps(12, 3):
         np.testing.assert_allclose(table.read(torch.tensor(features)), expected[features], atol=1e-5)
         # The gradient depends on what was read, so a stale read would show.
-        table.step(Slopes(at := torch.tensor(features), torch.tensor(terms) + table.read(at)).summed(), rate, l2)
+        table.step(
+            SparseGradient(at := torch.tensor(features), torch.tensor(terms) + table.read(at)).summed(), rate, l2
+        )
         gradient = np.zeros_like(expected)
         np.add.at(gradient, features, terms + expected[features])
         squares += (gradient**2).mean(1)
@@ -35,7 +37,7 @@ def test_decay_leads_to_the_minimum_of_the_l2_objective():
     table, feature = LazyVectors(torch.zeros(2, 1), torch.ones(2)), torch.tensor([0])
     for step in range(1200):
         at = feature + (step % 4 > 0)
-        table.step(Slopes(at, table.read(at) - 1), 0.1, 0.25)
+        table.step(SparseGradient(at, table.read(at) - 1), 0.1, 0.25)
     assert table.whole()[0, 0] == pytest.approx(0.5, abs=0.01)
 
 
@@ -46,7 +48,7 @@ def test_each_ftrl_weight_minimises_its_published_objective():
     objective = np.tile(grid**2 / (2 * rate) + l1 * np.abs(grid), 12)
     for features, terms, _, l2 in steps(12):
         before, gradient = table.whole().numpy(), np.bincount(features, terms, 12)
-        table.step(Slopes(torch.tensor(features), torch.tensor(terms)).summed(), rate, l2)
+        table.step(SparseGradient(torch.tensor(features), torch.tensor(terms)).summed(), rate, l2)
         sigma = (np.sqrt(squares + gradient**2) - np.sqrt(squares)) / rate
         objective += gradient * grid + sigma * (grid - before) ** 2 / 2 + l2 * grid**2 / 2
         squares += gradient**2
@@ -58,7 +60,7 @@ def test_each_ftrl_weight_minimises_its_published_objective():
 def test_a_cut_of_the_rate_moves_no_weight():
     table = Weights(torch.tensor([3.0, -2.0, 0.5]), torch.full((3,), 4.0), 0.1, 1.0)
     before = table.whole()
-    table.step(Slopes(torch.tensor([0]), torch.zeros(1)), 0.01, 0.0)
+    table.step(SparseGradient(torch.tensor([0]), torch.zeros(1)), 0.01, 0.0)
     np.testing.assert_allclose(table.whole(), before, rtol=1e-6)
     assert before.tolist() == pytest.approx([-0.1, 0.05, 0])
 

@@ -12,7 +12,7 @@ from sklearn.model_selection import GridSearchCV, ShuffleSplit
 
 import fieldwise as fw
 from fieldwise.features.labelled import Labelled
-from fieldwise.kernels.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR
+from fieldwise.kernels.sgd.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR
 from fieldwise.training import checkpoints
 from fieldwise.training.data import dataset
 from fieldwise.training.data.interactions import Interactions

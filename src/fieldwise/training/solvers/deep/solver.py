@@ -35,11 +35,19 @@ from fieldwise.training.solvers.base import Diverged, Solver
 from fieldwise.training.solvers.deep import devices, plan, starts
 from fieldwise.training.solvers.deep.devices import Batch, Feed
 from fieldwise.training.solvers.deep.schedule import CUT, Schedule
-from fieldwise.training.solvers.deep.updates import Layers, LazyVectors, Slopes, Vectors, Weights, array_of, summed
+from fieldwise.training.solvers.deep.updates import (
+    Layers,
+    LazyVectors,
+    SparseGradient,
+    Vectors,
+    Weights,
+    array_of,
+    summed,
+)
 
-_FEWEST_ROWS_TO_NORMALIZE = 8
-_STEPS_TO_SETTLE = 20  # that batch norm's statistics average over
-_LARGEST_SANE_LOSS = 1e4
+_FEWEST_ROWS_TO_NORMALIZE = 8  # The variance of fewer is mostly noise.
+_STEPS_TO_AVERAGE = 20  # that batch norm's statistics average over
+_LARGEST_SANE_LOSS = 1e4  # A constant's loss is below 1, so a mean beyond this has diverged.
 _STEPS_BETWEEN_CHECKS = 64  # a look at the loss makes the CPU wait for a GPU
 
 
@@ -47,8 +55,8 @@ class Gradients(NamedTuple):
     """Of the summed loss of a batch, so those of several batches add up."""
 
     layers: list[Tensor]
-    weights: Slopes
-    vectors: Slopes
+    weights: SparseGradient
+    vectors: SparseGradient
     n_rows: int
     loss: Tensor
     weight: Tensor
@@ -173,17 +181,17 @@ class DeepSolver(Solver):
 
     def _set_norms(self, n_rows: int) -> None:
         """A few rows, or those of an update, may not be typical, so they use the statistics as they stand."""
-        is_frozen = n_rows < _FEWEST_ROWS_TO_NORMALIZE or (self.is_update and self.n_steps > 10 * _STEPS_TO_SETTLE)
+        is_frozen = n_rows < _FEWEST_ROWS_TO_NORMALIZE or (self.is_update and self.n_steps > 10 * _STEPS_TO_AVERAGE)
         for norm in self._norms:
-            norm.training, norm.momentum = not is_frozen, 1 / min(self.n_steps / 2 + 1, _STEPS_TO_SETTLE)
+            norm.training, norm.momentum = not is_frozen, 1 / min(self.n_steps / 2 + 1, _STEPS_TO_AVERAGE)
 
     @torch.enable_grad()
     def gradients(self, batch: Batch) -> Gradients:
-        read: list[Slopes] = []
+        read: list[SparseGradient] = []
 
         def reader(table: Weights | Vectors) -> Any:
             def look_up(features: Tensor) -> Tensor:
-                read.append(Slopes(features, table.read(features).requires_grad_()))
+                read.append(SparseGradient(features, table.read(features).requires_grad_()))
                 return read[-1].terms
 
             return look_up
@@ -198,8 +206,8 @@ class DeepSolver(Solver):
         *layers, by_weight, by_vector = torch.autograd.grad(
             loss, [*self.layers.parameters, weights.terms, vectors.terms], materialize_grads=True
         )
-        slopes = Slopes(weights.features, by_weight), Slopes(vectors.features, by_vector)
-        return Gradients(layers, *slopes, batch.entries.n_rows, loss.detach(), batch.weights.sum())
+        sparse = SparseGradient(weights.features, by_weight), SparseGradient(vectors.features, by_vector)
+        return Gradients(layers, *sparse, batch.entries.n_rows, loss.detach(), batch.weights.sum())
 
     def apply(self, gradients: Gradients) -> None:
         settings = self.settings
@@ -241,8 +249,8 @@ class DeepSolver(Solver):
             "layers_share": max(self.layers_share * self.rate_share, CUT),
             "table_rate": self.table_rate,
             "duals": array_of(self.weights.duals),
-            "weight_squares": array_of(self.weights.squares),
-            "vector_squares": array_of(self.vectors.squares),
+            "weight_squares": array_of(self.weights.accumulators),
+            "vector_squares": array_of(self.vectors.accumulators),
             "n_steps": self.n_steps,
         }
 

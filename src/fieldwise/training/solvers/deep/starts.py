@@ -84,7 +84,10 @@ class Tables:
         model, scorer = initial_fm(settings)
         theirs, ours = model.target, problem.target
         if theirs.objective != ours.objective or list(map(as_label, theirs.labels)) != list(map(as_label, ours.labels)):
-            goals = [f"the labels {listed(list(own.labels))}" if own.labels else own.task for own in (theirs, ours)]
+            goals = [
+                f"the labels {listed(list(target.labels))}" if target.labels else target.task
+                for target in (theirs, ours)
+            ]
             raise FieldwiseError(f"The FM in init is for {goals[0]}, but this fit is for {goals[1]}. Fit both alike.")
         numbers = {name: feature for feature, name in enumerate(model.encoder.feature_names())}
         sources = np.array([numbers.get(name, -1) for name in problem.encoder.feature_names()], int)

@@ -15,26 +15,26 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 
-class Slopes(NamedTuple):
+class SparseGradient(NamedTuple):
     """The gradient of a table, as one term for each entry. A feature may occur many times."""
 
     features: Tensor
     terms: Tensor
 
-    def summed(self) -> Slopes:
+    def summed(self) -> SparseGradient:
         return next(summed(self))
 
     def dense(self, n_features: int) -> Tensor:
         return self.terms.new_zeros(n_features, *self.terms.shape[1:]).index_add_(0, self.features, self.terms)
 
 
-def summed(*gradients: Slopes) -> Iterator[Slopes]:
+def summed(*gradients: SparseGradient) -> Iterator[SparseGradient]:
     """Each with every feature once, as the tables' steps want it. Those with the same features share a sort."""
     grouped = None
-    for slopes in gradients:
-        if slopes.features is not grouped:
-            grouped, (features, positions) = slopes.features, torch.unique(slopes.features, return_inverse=True)
-        yield Slopes(features, Slopes(positions, slopes.terms).dense(len(features)))
+    for sparse in gradients:
+        if sparse.features is not grouped:
+            grouped, (features, positions) = sparse.features, torch.unique(sparse.features, return_inverse=True)
+        yield SparseGradient(features, SparseGradient(positions, sparse.terms).dense(len(features)))
 
 
 def array_of(tensor: Tensor) -> np.ndarray:
@@ -47,8 +47,8 @@ class Vectors:
     a ← a + mean(g²),    v ← v · exp(−rate · l2 / √a) − rate · g / √a
     """
 
-    def __init__(self, vectors: Tensor, squares: Tensor) -> None:
-        self.vectors, self.squares = vectors, squares
+    def __init__(self, vectors: Tensor, accumulators: Tensor) -> None:
+        self.vectors, self.accumulators = vectors, accumulators
 
     def read(self, features: Tensor) -> Tensor:
         return self.vectors.index_select(0, features)
@@ -56,20 +56,20 @@ class Vectors:
     def whole(self) -> Tensor:
         return self.vectors
 
-    def step(self, slopes: Slopes, rate: float, l2: float) -> None:
-        _step_vectors(self.vectors, self.squares, slopes.dense(len(self.vectors)), rate, l2)
+    def step(self, sparse: SparseGradient, rate: float, l2: float) -> None:
+        _step_vectors(self.vectors, self.accumulators, sparse.dense(len(self.vectors)), rate, l2)
 
     def state(self) -> dict[str, Any]:
-        return {"vectors": array_of(self.vectors), "squares": array_of(self.squares)}
+        return {"vectors": array_of(self.vectors), "squares": array_of(self.accumulators)}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.vectors.copy_(torch.tensor(state["vectors"]))
-        self.squares.copy_(torch.tensor(state["squares"]))
+        self.accumulators.copy_(torch.tensor(state["squares"]))
 
 
-def _step_vectors(vectors: Tensor, squares: Tensor, gradients: Tensor, rate: float, l2: float) -> None:
-    squares += torch.linalg.vector_norm(gradients, dim=1).square_() / gradients.shape[1]
-    steps = (-rate * squares.rsqrt())[:, None]
+def _step_vectors(vectors: Tensor, accumulators: Tensor, gradients: Tensor, rate: float, l2: float) -> None:
+    accumulators += torch.linalg.vector_norm(gradients, dim=1).square_() / gradients.shape[1]
+    steps = (-rate * accumulators.rsqrt())[:, None]
     vectors.mul_((steps * l2).exp()).addcmul_(gradients, steps)
 
 
@@ -79,28 +79,28 @@ class LazyVectors(Vectors):
     While a feature is absent its a stays as it is, so the decay that it missed is one factor, applied on reading.
     """
 
-    def __init__(self, vectors: Tensor, squares: Tensor) -> None:
-        super().__init__(vectors, squares)
+    def __init__(self, vectors: Tensor, accumulators: Tensor) -> None:
+        super().__init__(vectors, accumulators)
         self.clock = 0.0  # Σ rate · l2 over all steps
-        self.stepped_at = torch.zeros_like(squares, dtype=torch.float64)
+        self.stepped_at = torch.zeros_like(accumulators, dtype=torch.float64)
 
-    def _missed(self, stepped_at: Tensor, squares: Tensor) -> Tensor:
-        return ((stepped_at - self.clock).float() * squares.rsqrt()).exp_()[:, None]
+    def _missed(self, stepped_at: Tensor, accumulators: Tensor) -> Tensor:
+        return ((stepped_at - self.clock).float() * accumulators.rsqrt()).exp_()[:, None]
 
     def read(self, features: Tensor) -> Tensor:
-        missed = self._missed(self.stepped_at.index_select(0, features), self.squares.index_select(0, features))
+        missed = self._missed(self.stepped_at.index_select(0, features), self.accumulators.index_select(0, features))
         return super().read(features).mul_(missed)
 
     def whole(self) -> Tensor:
-        return self.vectors * self._missed(self.stepped_at, self.squares)
+        return self.vectors * self._missed(self.stepped_at, self.accumulators)
 
-    def step(self, slopes: Slopes, rate: float, l2: float) -> None:
-        features, gradients = slopes
-        vectors, squares = self.read(features), self.squares.index_select(0, features)
-        _step_vectors(vectors, squares, gradients, rate, l2)
+    def step(self, sparse: SparseGradient, rate: float, l2: float) -> None:
+        features, gradients = sparse
+        vectors, accumulators = self.read(features), self.accumulators.index_select(0, features)
+        _step_vectors(vectors, accumulators, gradients, rate, l2)
         self.clock += rate * l2
         self.vectors.index_copy_(0, features, vectors)
-        self.squares.index_copy_(0, features, squares)
+        self.accumulators.index_copy_(0, features, accumulators)
         self.stepped_at.index_fill_(0, features, self.clock)
 
     def state(self) -> dict[str, Any]:
@@ -118,46 +118,46 @@ class Weights:
     w = −sign(z) · max(|z| − l1, 0) / (√n / rate + Σ l2),    n′ = n + g²,    z′ = z + g − (√n′ − √n) w / rate
     """
 
-    def __init__(self, duals: Tensor, squares: Tensor, rate: float, l1: float) -> None:
-        self.duals, self.squares, self.rate, self.l1 = duals, squares, rate, l1
+    def __init__(self, duals: Tensor, accumulators: Tensor, rate: float, l1: float) -> None:
+        self.duals, self.accumulators, self.rate, self.l1 = duals, accumulators, rate, l1
         self.total_l2 = 0.0
 
-    def _stiffness(self, squares: Tensor) -> Tensor:
-        return squares.sqrt() / self.rate + self.total_l2
+    def _denominators(self, accumulators: Tensor) -> Tensor:
+        return accumulators.sqrt() / self.rate + self.total_l2
 
-    def _weights(self, duals: Tensor, squares: Tensor) -> Tensor:
-        return (duals.clamp(-self.l1, self.l1) - duals) / self._stiffness(squares)
+    def _weights(self, duals: Tensor, accumulators: Tensor) -> Tensor:
+        return (duals.clamp(-self.l1, self.l1) - duals) / self._denominators(accumulators)
 
     def read(self, features: Tensor) -> Tensor:
-        return self._weights(self.duals.index_select(0, features), self.squares.index_select(0, features))
+        return self._weights(self.duals.index_select(0, features), self.accumulators.index_select(0, features))
 
     def whole(self) -> Tensor:
-        return self._weights(self.duals, self.squares)
+        return self._weights(self.duals, self.accumulators)
 
     def assign(self, weights: Tensor) -> None:
         """Set each z to give these weights. Where a weight is zero, z keeps its progress towards l1."""
-        given = -weights * self._stiffness(self.squares) - self.l1 * weights.sign()
+        given = -weights * self._denominators(self.accumulators) - self.l1 * weights.sign()
         self.duals = torch.where(weights == 0, self.duals.clamp(-self.l1, self.l1), given)
 
-    def step(self, slopes: Slopes, rate: float, l2: float) -> None:
+    def step(self, sparse: SparseGradient, rate: float, l2: float) -> None:
         if rate != self.rate:
             weights, self.rate = self.whole(), rate
             self.assign(weights)
-        features, gradients = slopes
-        duals, before = self.duals.index_select(0, features), self.squares.index_select(0, features)
+        features, gradients = sparse
+        duals, before = self.duals.index_select(0, features), self.accumulators.index_select(0, features)
         after = before + gradients.square()
         duals += gradients - (after.sqrt() - before.sqrt()) / rate * self._weights(duals, before)
         self.duals.index_copy_(0, features, duals)
-        self.squares.index_copy_(0, features, after)
+        self.accumulators.index_copy_(0, features, after)
         self.total_l2 += l2
 
     def state(self) -> dict[str, Any]:
-        tables = {"duals": array_of(self.duals), "squares": array_of(self.squares)}
+        tables = {"duals": array_of(self.duals), "squares": array_of(self.accumulators)}
         return tables | {"rate": self.rate, "total_l2": self.total_l2}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.duals.copy_(torch.tensor(state["duals"]))
-        self.squares.copy_(torch.tensor(state["squares"]))
+        self.accumulators.copy_(torch.tensor(state["squares"]))
         self.rate, self.total_l2 = state["rate"], state["total_l2"]
 
 

@@ -13,8 +13,8 @@ from fieldwise.kernels import hashing
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.ranking import sampled
 from fieldwise.kernels.ranking.sampled import BARRED, LANES, Samples, Sets, Step, Workspace
+from fieldwise.kernels.sgd.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR
 from fieldwise.kernels.team import run_together
-from fieldwise.kernels.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model

@@ -6,15 +6,16 @@ from itertools import combinations
 
 import numpy as np
 
-from fieldwise.kernels import ffm, hashing
-from fieldwise.kernels.field_blocks import side_of
+from fieldwise.kernels import hashing
 from fieldwise.kernels.memory import aligned_zeros
+from fieldwise.kernels.sgd import ffm
+from fieldwise.kernels.sgd.field_blocks import side_of
+from fieldwise.kernels.sgd.updates import DECAY, Step, TrainingRows
 from fieldwise.kernels.simd import Lanes
-from fieldwise.kernels.updates import DECAY, Pass, Step
 from fieldwise.rows import Rows
 from fieldwise.training.solvers.sgd.solver import INITIAL_LENGTH, GradientSolver, cuts_of
 
-_FIELDS_PER_GROUP = 20
+_FIELDS_PER_GROUP = 20  # so that the two sides of a row's tile stay in the first-level cache
 
 
 class FFMSolver(GradientSolver):
@@ -30,8 +31,11 @@ class FFMSolver(GradientSolver):
         n_groups, side = len(self.bounds) - 1, side_of(self.k)
         self.n_slots = -(-int(np.diff(self.bounds).max()) // side) * side
         shape = n_groups, self.n_features + n_groups * self.n_slots
-        self.table, self.tails = aligned_zeros(*shape, -(-self.n_slots * self.k // 8) * 8), aligned_zeros(*shape, 2)
-        self.tails[:, :, 0] = 1
+        self.table, self.block_states = (
+            aligned_zeros(*shape, -(-self.n_slots * self.k // 8) * 8),
+            aligned_zeros(*shape, 2),
+        )
+        self.block_states[:, :, 0] = 1
 
     def _draw(self, features: np.ndarray) -> None:
         k = self.settings.n_factors
@@ -40,17 +44,20 @@ class FFMSolver(GradientSolver):
             hashing.draw_factors(features, np.uint64(self.settings.random_state + (group << 32)), scale, k, vectors)
 
     def _set_decay(self) -> None:
-        self.tails[:, : self.n_features, 1] = self.scalars[:, DECAY]
+        self.block_states[:, : self.n_features, 1] = self.scalars[:, DECAY]
 
     def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        own = np.s_[: self.n_features]
+        real = np.s_[: self.n_features]  # The spare blocks follow.
         return [
-            (self.table[group, own, : n * self.k].reshape(self.n_features, n, self.k), self.tails[group, own, 0])
+            (
+                self.table[group, real, : n * self.k].reshape(self.n_features, n, self.k),
+                self.block_states[group, real, 0],
+            )
             for group, n in enumerate(np.diff(self.bounds))
         ]
 
     def _tables(self) -> list[np.ndarray]:
-        return [*super()._tables(), self.table, self.tails]
+        return [*super()._tables(), self.table, self.block_states]
 
     def _grouped(self, rows: Rows) -> tuple[Rows, np.ndarray]:
         rows = rows.sorted_by(rows.fields)
@@ -60,19 +67,23 @@ class FFMSolver(GradientSolver):
             rows = replace(rows, features=np.pad(rows.features, (0, self.n_fields)))
         return rows, cuts
 
-    def _team(self, step: Step, most_threads: int) -> tuple[int, Callable[[Pass, np.ndarray, np.ndarray, int], None]]:
+    def _kernel_for_threads(
+        self, step: Step, most_threads: int
+    ) -> tuple[int, Callable[[TrainingRows, np.ndarray, np.ndarray, int], None]]:
         groups = range(len(self.table))
         tiles = [*combinations(groups, 2), *zip(groups, groups, strict=True)]
         shares: list[list[tuple[int, int, int]]] = [[] for _ in range(min(most_threads, len(tiles)))]
         for number, (a, b) in enumerate(tiles):
             min(shares, key=lambda share: sum(1 + (a != b) for a, b, _ in share)).append((a, b, number))
         partials = aligned_zeros(2 * len(tiles), 16)
-        tables = ffm.Tables(self.bounds, self.n_features + self.n_slots * np.array(groups), self.table, self.tails)
+        tables = ffm.Tables(
+            self.bounds, self.n_features + self.n_slots * np.array(groups), self.table, self.block_states
+        )
 
-        def train(rows: Pass, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
-            own, shape = np.array(shares[thread]), (6, self.n_slots + 8)
-            scratch = np.zeros(shape, np.int64), aligned_zeros(*shape), aligned_zeros(step.batch, len(own))
+        def train(rows: TrainingRows, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
+            own_tiles, shape = np.array(shares[thread]), (6, self.n_slots + 8)
+            scratch = np.zeros(shape, np.int64), aligned_zeros(*shape), aligned_zeros(step.batch, len(own_tiles))
             parameters = tables, self.scalars, self.duals, bias
-            ffm.train(rows, *parameters, step, Lanes(self.k), own, partials, *scratch, arrivals, thread)
+            ffm.train(rows, *parameters, step, Lanes(self.k), own_tiles, partials, *scratch, arrivals, thread)
 
         return len(shares), train

@@ -4,18 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fieldwise.kernels import fm, hashing
+from fieldwise.kernels import hashing
 from fieldwise.kernels.memory import aligned_zeros
+from fieldwise.kernels.sgd import fm
+from fieldwise.kernels.sgd.updates import FACTOR_ACCUMULATOR, WEIGHT, Step, TrainingRows
 from fieldwise.kernels.simd import Lanes
-from fieldwise.kernels.updates import FACTOR_ACCUMULATOR, WEIGHT, Pass, Step
 from fieldwise.models.factorization import Factorization
 from fieldwise.rows import Rows
 from fieldwise.training.solvers.sgd.solver import INITIAL_LENGTH, GradientSolver, cuts_of
 
-_ENTRIES_PER_GROUP = 8
-_MOST_GROUPS = 16
+_ENTRIES_PER_GROUP = 8  # With fewer, adding up the groups' partial sums costs more than making them.
+_MOST_GROUPS = 16  # Every thread adds up all groups' sums, so more would not shorten an epoch.
 _ENTRIES_IN_CACHE = 2**17  # a feature that comes less often than once in so many has left the cache
-_COST_OF_A_MISS = 3
+_COST_OF_A_MISS = 3  # beside a step on a cached feature
 
 
 def _whole_entries(counts: np.ndarray, width: float) -> np.ndarray:
@@ -65,12 +66,14 @@ class FMSolver(GradientSolver):
             return self._grouped(rows.sorted_by(rows.features))
         return rows, cuts
 
-    def _team(self, step: Step, most_threads: int) -> tuple[int, Callable[[Pass, np.ndarray, np.ndarray, int], None]]:
+    def _kernel_for_threads(
+        self, step: Step, most_threads: int
+    ) -> tuple[int, Callable[[TrainingRows, np.ndarray, np.ndarray, int], None]]:
         n_groups = len(self.bounds) - 1
         n_threads = min(most_threads, n_groups)
         partials = aligned_zeros(2 * n_groups, self.largest_batch * (self.k + 2))
 
-        def train(rows: Pass, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
+        def train(rows: TrainingRows, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
             groups = thread * n_groups // n_threads, (thread + 1) * n_groups // n_threads
             scratch = aligned_zeros(step.batch, self.k + 4), aligned_zeros(5 * fm.RUN)
             parameters = self.factors, self.scalars, self.duals, bias

@@ -12,8 +12,8 @@ import numpy as np
 from fieldwise.errors import FieldwiseError
 from fieldwise.kernels import ragged
 from fieldwise.kernels.memory import aligned_zeros, padded
+from fieldwise.kernels.sgd.updates import DECAY, WEIGHT, WEIGHT_ACCUMULATOR, Step, TrainingRows
 from fieldwise.kernels.team import run_together
-from fieldwise.kernels.updates import DECAY, WEIGHT, WEIGHT_ACCUMULATOR, Pass, Step
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
@@ -27,13 +27,13 @@ from fieldwise.training.solvers.base import Diverged, Grid, Solver
 INITIAL_LENGTH = 0.1  # of a new vector
 _PATIENT_STEPS = 10_000  # small vectors take some steps to grow, however few rows an epoch has
 _WORK_PER_CALL = 2**27  # floats stepped in one kernel call: some 50 ms, after which Ctrl-C is heard
-_WORK_PER_MEETING = 2**12  # floats that each thread must step in a batch to pay for the barrier
+_WORK_PER_BARRIER = 2**12  # floats that each thread must step in a batch to pay for the barrier
 _WORK_PER_START = 2**23  # and in a call, to pay for starting it
 _WORK_PER_ROW, _WORK_PER_ENTRY = 100, 16  # what each costs beside its vectors, in floats stepped
 _STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
 _RATES = (0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6)
-_DROPOUT_LENGTH = 2**13
-_LARGEST_SANE_SCORE = 1e4
+_DROPOUT_LENGTH = 2**13  # of the mask that entries use in turn: small enough to stay in the cache
+_LARGEST_SANE_SCORE = 1e4  # Scores are log odds or standard deviations, so a mean beyond this has diverged.
 
 Features = np.ndarray | slice
 
@@ -132,7 +132,9 @@ class GradientSolver(Solver):
         """The rows with their entries in order of group, and the cuts between the groups."""
 
     @abstractmethod
-    def _team(self, step: Step, most_threads: int) -> tuple[int, Callable[[Pass, np.ndarray, np.ndarray, int], None]]:
+    def _kernel_for_threads(
+        self, step: Step, most_threads: int
+    ) -> tuple[int, Callable[[TrainingRows, np.ndarray, np.ndarray, int], None]]:
         """How many threads to use, and what each calls with the rows, its bias, the barrier and its number."""
 
     def _adopt(self, start: Model) -> None:
@@ -217,7 +219,7 @@ class GradientSolver(Solver):
         """One step for each of the rows `order`. Returns their total loss."""
         dropout = self.settings.dropout
         kept = rng.random(_DROPOUT_LENGTH if dropout else 1) >= dropout
-        scores = self._pass(chunk, order, (kept / (1 - dropout)).astype(np.float32), progress)
+        scores = self._step_rows(chunk, order, (kept / (1 - dropout)).astype(np.float32), progress)
         losses = self.problem.objective.score_losses(scores, chunk.targets.take(order))
         return float((losses * chunk.weights.take(order)).sum(dtype=float))
 
@@ -230,21 +232,21 @@ class GradientSolver(Solver):
         """What steps change, for workers to merge: the weights as one more run, and then `_vectors`."""
         return [(self.scalars[:, None, WEIGHT, None], self.scalars[:, WEIGHT_ACCUMULATOR]), *self._vectors()]
 
-    def _pass(self, chunk: Examples, order: np.ndarray, dropout: np.ndarray, progress: Progress) -> np.ndarray:
+    def _step_rows(self, chunk: Examples, order: np.ndarray, dropout: np.ndarray, progress: Progress) -> np.ndarray:
         layout = type(self), self.n_features, self.n_fields, *self.bounds
         if layout not in chunk.groupings:
             chunk.rows.check(self.n_features, self.n_fields)
             chunk.groupings[layout] = self._grouped(chunk.rows)
         rows, cuts = chunk.groupings[layout]
         scores, row_work = np.empty(len(order), np.float32), self.width * self.n_vectors * (self.k + 4)
-        everything = Pass(
+        everything = TrainingRows(
             cuts, rows.features, rows.fields, rows.values, chunk.targets, chunk.weights, order, dropout, scores
         )
         start = 0
         while start < len(order):
             stop = min(start + int(max(min(self.n_steps, _WORK_PER_CALL / row_work), 64)), len(order))
             step = self._step()
-            paid_for = min(step.batch * row_work // _WORK_PER_MEETING, (stop - start) * row_work // _WORK_PER_START)
+            paid_for = min(step.batch * row_work // _WORK_PER_BARRIER, (stop - start) * row_work // _WORK_PER_START)
             most_threads = int(np.clip(paid_for, 1, self.settings.n_threads))
             self._run(everything._replace(order=order[start:stop], scores=scores[start:stop]), step, most_threads)
             if not np.abs(scores[start:stop]).mean() < _LARGEST_SANE_SCORE:
@@ -253,8 +255,8 @@ class GradientSolver(Solver):
             self.n_steps, start = self.n_steps + stop - start, stop
         return scores
 
-    def _run(self, rows: Pass, step: Step, most_threads: int) -> None:
-        n_threads, train = self._team(step, most_threads)
+    def _run(self, rows: TrainingRows, step: Step, most_threads: int) -> None:
+        n_threads, train = self._kernel_for_threads(step, most_threads)
         biases = aligned_zeros(n_threads, 32)
         biases[:, :2] = self.bias
         run_together(lambda thread, arrivals: train(rows, biases[thread], arrivals, thread), n_threads)

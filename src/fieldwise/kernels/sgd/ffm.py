@@ -8,7 +8,7 @@ With A[f, g] = Σ x_j v_{j,g} over a row's entries j in field f:
 So a row costs its pairs of fields plus one sweep for each entry, however long its lists are.
 
 In training the fields are split into groups. The block `table[b, j]` holds feature j's vectors towards the
-fields of group b, and `tails[b, j]` their accumulator and their DECAY. Tile (a, b) is the blocks `table[b]` of
+fields of group b, and `block_states[b, j]` their accumulator and their DECAY. Tile (a, b) is the blocks `table[b]` of
 group a's features and `table[a]` of group b's. A thread owns whole tiles, and works through each in squares of
 fields. Only one number per row and tile crosses threads, and these are added in tile order, whatever the number
 of threads.
@@ -18,38 +18,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.kernels.field_blocks import by_strip, load_square, off_diagonal, side, store_square, transposed
 from fieldwise.kernels.jit import inline, kernel
-from fieldwise.kernels.losses import loss_gradient
-from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
-from fieldwise.kernels.team import meet
-from fieldwise.kernels.updates import (
+from fieldwise.kernels.sgd.field_blocks import by_strip, load_square, off_diagonal, side, store_square, transposed
+from fieldwise.kernels.sgd.losses import loss_gradient
+from fieldwise.kernels.sgd.updates import (
     WEIGHT,
-    Pass,
     Step,
+    TrainingRows,
     prefetch_rows,
     step_bias,
     step_size,
     step_weight,
 )
+from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
+from fieldwise.kernels.team import barrier
 
-_ENTRIES_AHEAD = 6
+_ENTRIES_AHEAD = 6  # how far scoring prefetches: about a cache miss's time
 
 
-class Side(NamedTuple):
+class RowFields(NamedTuple):
     """One row's fields of one group, each with a block towards another group. After the third, these are pointers."""
 
     n_fields: int
     n_slots: int  # with the fields of value 0 that fill the last square
     has_lists: bool
     blocks: Any
-    tails: Any
+    block_states: Any
     features: Any  # each field's feature, or the number of its spare block
     places: Any  # its block, as an offset from `blocks`
     coming: Any  # its block in the row one batch ahead
     x: Any  # the value that the block counts with
-    keep: Any  # the two factors of its step
-    pull: Any
+    keep: Any  # its step is  block ← keep · block − move · t
+    move: Any
 
 
 class Tables(NamedTuple):
@@ -58,7 +58,7 @@ class Tables(NamedTuple):
     bounds: np.ndarray
     spares: np.ndarray
     table: np.ndarray
-    tails: np.ndarray
+    block_states: np.ndarray
 
 
 @inline
@@ -89,16 +89,16 @@ def score(
         paired, weighted, n_present = zeros(lanes), 0.0, 0
         for e in range(offsets[row], offsets[row + 1]):
             _prefetch_block(address(factors, feature[min(e + _ENTRIES_AHEAD, last)]), length)
-            block, x, own = address(factors, feature[e]), value[e], field[e] * k
+            block, x, own_field = address(factors, feature[e]), value[e], field[e] * k
             weighted += weights[feature[e]] * x
-            if n_present == 0 or column[n_present - 1] != own:
-                column[n_present], out = own, address(sums, n_present)
+            if n_present == 0 or column[n_present - 1] != own_field:
+                column[n_present], out = own_field, address(sums, n_present)
                 n_present += 1
                 for g in range(0, length, k):
                     store(address(out, g), load(address(block, g), lanes) * x)
                 continue
             out = address(sums, n_present - 1)
-            paired = paired + load(address(out, own), lanes) * load(address(block, own), lanes) * x
+            paired = paired + load(address(out, own_field), lanes) * load(address(block, own_field), lanes) * x
             for g in range(0, length, k):
                 store(address(out, g), load(address(out, g), lanes) + load(address(block, g), lanes) * x)
         for p in range(n_present):
@@ -110,16 +110,16 @@ def score(
 
 
 @inline
-def _entry(rows: Pass, e: int) -> tuple[int, float]:
+def _entry(rows: TrainingRows, e: int) -> tuple[int, float]:
     """Its feature, and its value in the pair term."""
-    noise = address(rows.dropout, e & len(rows.dropout) - 1)[0]
-    return address(rows.features, e)[0], address(rows.values, e)[0] * noise
+    dropout = address(rows.dropout, e & len(rows.dropout) - 1)[0]
+    return address(rows.features, e)[0], address(rows.values, e)[0] * dropout
 
 
 @inline
 def _gather(
-    rows: Pass, cut: Any, a: int, b: int, tables: Tables, n: int, numbers: np.ndarray, floats: np.ndarray
-) -> Side:
+    rows: TrainingRows, cut: Any, a: int, b: int, tables: Tables, n: int, numbers: np.ndarray, floats: np.ndarray
+) -> RowFields:
     """A field with one entry stands for that entry's block. Any other is summed into its spare block.
 
     So is one whose feature is not above the earlier ones: a square must not hold a block twice.
@@ -154,17 +154,17 @@ def _gather(
     for p in range(n_fields, n_slots):
         features[p], places[p], xs[p] = spare + p, (spare + p) * length, 0
     pointers = features, places, address(numbers, 2), xs, address(floats, 1), address(floats, 2)
-    return Side(n_fields, n_slots, has_lists, blocks, address(tables.tails, b), *pointers)
+    return RowFields(n_fields, n_slots, has_lists, blocks, address(tables.block_states, b), *pointers)
 
 
 @inline
-def _square(own: Side, p: int, q: int, lanes: Lanes) -> Any:
+def _square(fields: RowFields, p: int, q: int, lanes: Lanes) -> Any:
     """The vectors of the fields from p towards the fields from q."""
-    return load_square(address(own.blocks, q * width(lanes)), address(own.places, p), lanes)
+    return load_square(address(fields.blocks, q * width(lanes)), address(fields.places, p), lanes)
 
 
 @inline
-def _score_pairs(left: Side, right: Side, same: bool, lanes: Lanes) -> float:
+def _score_pairs(left: RowFields, right: RowFields, same: bool, lanes: Lanes) -> float:
     n, pairs = side(lanes), off_diagonal(lanes) * np.float32(0)
     for p in range(0, left.n_slots, n):
         part, x = off_diagonal(lanes) * np.float32(0), by_strip(address(left.x, p), lanes)
@@ -179,17 +179,19 @@ def _score_pairs(left: Side, right: Side, same: bool, lanes: Lanes) -> float:
 
 
 @inline
-def _mean_square(own: Side, sampled: int) -> float:
+def _mean_square(fields: RowFields, sampled: int) -> float:
     """A sample of t²: the blocks' 8 floats from `sampled`."""
     squares = zeros(8)
-    for p in range(own.n_fields):
-        sample = load(address(own.blocks, own.places[p] + sampled), 8) * own.x[p]
+    for p in range(fields.n_fields):
+        sample = load(address(fields.blocks, fields.places[p] + sampled), 8) * fields.x[p]
         squares = squares + sample * sample
-    return total(squares) / np.float32(8 * own.n_fields)
+    return total(squares) / np.float32(8 * fields.n_fields)
 
 
 @inline
-def _score_lists(rows: Pass, first: int, end: int, first_field: int, blocks: Any, length: int, lanes: Lanes) -> float:
+def _score_lists(
+    rows: TrainingRows, first: int, end: int, first_field: int, blocks: Any, length: int, lanes: Lanes
+) -> float:
     """The pairs inside each field."""
     field, pairs, sums = address(rows.fields, 0), zeros(lanes), zeros(lanes)
     for e in range(first, end):
@@ -202,49 +204,51 @@ def _score_lists(rows: Pass, first: int, end: int, first_field: int, blocks: Any
     return total(pairs)
 
 
-class Push(NamedTuple):
+class RowStep(NamedTuple):
     """What the steps of one row's blocks in one tile have in common."""
 
-    slope: float
+    gradient: float
     growth: float
     l2: float
     rate: Any
 
 
 @inline
-def _size_steps(own: Side, coming: Any, length: int, first_spare: int, push: Push) -> None:
-    for p in range(own.n_slots):
-        tail, next_feature = address(own.tails, 2 * own.features[p]), coming[min(p, own.n_fields - 1)]
-        tail[0] += push.growth * own.x[p] * own.x[p]
-        own.keep[p], own.pull[p], own.coming[p] = tail[0], tail[1], next_feature * length
-        prefetch(address(own.tails, 2 * next_feature))
-    for p in range(0, own.n_slots, 8):
-        keep, move = step_size(load(address(own.keep, p), 8), load(address(own.pull, p), 8) * push.l2, push.rate)
-        store(address(own.keep, p), keep)
-        store(address(own.pull, p), move * push.slope * load(address(own.x, p), 8))
-    for p in range(own.n_fields if own.has_lists else 0):
-        if own.features[p] >= first_spare:
-            own.keep[p], own.pull[p] = 0, -1  # This "step" leaves the partners' t in a spare block.
+def _size_steps(fields: RowFields, coming: Any, length: int, first_spare: int, row_step: RowStep) -> None:
+    for p in range(fields.n_slots):
+        state, next_feature = address(fields.block_states, 2 * fields.features[p]), coming[min(p, fields.n_fields - 1)]
+        state[0] += row_step.growth * fields.x[p] * fields.x[p]
+        fields.keep[p], fields.move[p], fields.coming[p] = state[0], state[1], next_feature * length
+        prefetch(address(fields.block_states, 2 * next_feature))
+    for p in range(0, fields.n_slots, 8):
+        keep, rate = step_size(
+            load(address(fields.keep, p), 8), load(address(fields.move, p), 8) * row_step.l2, row_step.rate
+        )
+        store(address(fields.keep, p), keep)
+        store(address(fields.move, p), rate * row_step.gradient * load(address(fields.x, p), 8))
+    for p in range(fields.n_fields if fields.has_lists else 0):
+        if fields.features[p] >= first_spare:
+            fields.keep[p], fields.move[p] = 0, -1  # This "step" leaves the partners' t in a spare block.
 
 
 @inline
-def _step_square(own: Side, p: int, q: int, stepped: Any, lanes: Lanes) -> None:
+def _step_square(fields: RowFields, p: int, q: int, stepped: Any, lanes: Lanes) -> None:
     """Meanwhile, and a few lines at a time so that nothing waits, it fetches the same square of the coming row."""
-    towards = address(own.blocks, q * width(lanes))
-    store_square(towards, address(own.places, p), stepped, lanes)
+    towards = address(fields.blocks, q * width(lanes))
+    store_square(towards, address(fields.places, p), stepped, lanes)
     for strip in range(side(lanes)):
         for offset in range(0, width(lanes), 16):
-            prefetch(address(towards, own.coming[p + strip] + offset))
+            prefetch(address(towards, fields.coming[p + strip] + offset))
 
 
 @inline
-def _stepped(own: Side, p: int, square: Any, partners: Any, lanes: Lanes) -> Any:
-    keep, pull = by_strip(address(own.keep, p), lanes), by_strip(address(own.pull, p), lanes)
-    return square * keep - transposed(partners, lanes) * pull
+def _stepped(fields: RowFields, p: int, square: Any, partners: Any, lanes: Lanes) -> Any:
+    keep, move = by_strip(address(fields.keep, p), lanes), by_strip(address(fields.move, p), lanes)
+    return square * keep - transposed(partners, lanes) * move
 
 
 @inline
-def _step_pairs(left: Side, right: Side, same: bool, lanes: Lanes) -> None:
+def _step_pairs(left: RowFields, right: RowFields, same: bool, lanes: Lanes) -> None:
     n = side(lanes)
     for p in range(0, left.n_slots, n):
         x = by_strip(address(left.x, p), lanes)
@@ -259,26 +263,38 @@ def _step_pairs(left: Side, right: Side, same: bool, lanes: Lanes) -> None:
 
 @inline
 def _step_lists(
-    rows: Pass, first: int, end: int, first_field: int, own: Side, same: bool, length: int, push: Push, lanes: Lanes
+    rows: TrainingRows,
+    first: int,
+    end: int,
+    first_field: int,
+    fields: RowFields,
+    same: bool,
+    length: int,
+    row_step: RowStep,
+    lanes: Lanes,
 ) -> None:
     """Step each entry of the fields that were summed, from the t that `_step_pairs` left."""
-    for e in range(first, end if own.has_lists else first):
+    for e in range(first, end if fields.has_lists else first):
         (j, x), p = _entry(rows, e), address(rows.fields, e)[0] - first_field
-        if own.features[p] == j:
+        if fields.features[p] == j:
             continue
-        block, tail, t = address(own.blocks, j * length), address(own.tails, 2 * j), address(own.blocks, own.places[p])
-        tail[0] += push.growth * x * x
-        keep, move = step_size(tail[0], tail[1] * push.l2, push.rate)
-        pull, inward = move * push.slope * x, address(block, p * width(lanes) if same else 0)
-        itself = load(inward, lanes) * (pull * x if same else np.float32(0))
+        block, state, t = (
+            address(fields.blocks, j * length),
+            address(fields.block_states, 2 * j),
+            address(fields.blocks, fields.places[p]),
+        )
+        state[0] += row_step.growth * x * x
+        keep, rate = step_size(state[0], state[1] * row_step.l2, row_step.rate)
+        move, inward = rate * row_step.gradient * x, address(block, p * width(lanes) if same else 0)
+        itself = load(inward, lanes) * (move * x if same else np.float32(0))
         for offset in range(0, length, 8):
-            store(address(block, offset), load(address(block, offset), 8) * keep - load(address(t, offset), 8) * pull)
+            store(address(block, offset), load(address(block, offset), 8) * keep - load(address(t, offset), 8) * move)
         store(inward, load(inward, lanes) + itself)  # an entry is not its own partner
 
 
 @kernel
 def train(
-    rows: Pass,
+    rows: TrainingRows,
     tables: Tables,
     scalars: np.ndarray,
     duals: np.ndarray,
@@ -289,7 +305,7 @@ def train(
     partials: np.ndarray,
     numbers: np.ndarray,
     floats: np.ndarray,
-    squares: np.ndarray,
+    mean_squares: np.ndarray,
     arrivals: np.ndarray,
     thread: int,
 ) -> None:
@@ -297,16 +313,16 @@ def train(
 
     Group a's weights go with the tile (a, a + 1), and the last group's with (a, a).
     `partials` has shape (2 · all tiles, batch): batches use its halves in turn, so one barrier is enough.
-    This thread has its own `bias`, `squares` (batch, its tiles), and `numbers` and `floats` (6, a group's slots + 8).
-    `rows.features` is no shorter than the number of fields.
+    This thread has its own `bias`, `mean_squares` (batch, its tiles), and `numbers` and `floats`
+    (6, a group's slots + 8). `rows.features` is no shorter than the number of fields.
     """
     cuts, order, n_rows, n_tiles = rows.cuts, address(rows.order, 0), len(rows.order), len(partials) // 2
     feature, value, bounds = address(rows.features, 0), address(rows.values, 0), tables.bounds
     (n_groups, _, length), last = tables.table.shape, len(rows.features) - bounds[-1]
     left_numbers, left_floats, right_numbers, right_floats = numbers[:3], floats[:3], numbers[3:], floats[3:]
-    for meeting, start in enumerate(range(0, n_rows, step.batch)):
+    for batch, start in enumerate(range(0, n_rows, step.batch)):
         stop = min(start + step.batch, n_rows)
-        half = meeting % 2 * n_tiles
+        half = batch % 2 * n_tiles
         for i in range(start, stop):
             cut = address(cuts, order[i])
             prefetch_rows(rows, i + step.batch, 0, n_groups)
@@ -316,7 +332,7 @@ def train(
                 if a != b:
                     right = _gather(rows, cut, b, a, tables, side(lanes), right_numbers, right_floats)
                 part = _score_pairs(left, right, a == b, lanes)
-                squares[i - start, tile] = _mean_square(left, i * 8 % (right.n_fields * width(lanes)) // 8 * 8)
+                mean_squares[i - start, tile] = _mean_square(left, i * 8 % (right.n_fields * width(lanes)) // 8 * 8)
                 if a == b and left.has_lists:
                     part += _score_lists(rows, cut[a], cut[a + 1], bounds[a], left.blocks, length, lanes)
                 if b == min(a + 1, n_groups - 1):
@@ -324,33 +340,36 @@ def train(
                         part += address(scalars, feature[e])[WEIGHT] * value[e]
                 partials[half + tiles[tile, 2], i - start] = part
 
-        meet(arrivals, thread, meeting + 1)
+        barrier(arrivals, thread, batch + 1)
 
         batch_bias = bias[WEIGHT]
         for i in range(start, stop):
             row_score, weight, cut = batch_bias, rows.weights[order[i]], address(cuts, order[i])
             for tile in range(n_tiles):
                 row_score += partials[half + tile, i - start]
-            slope = loss_gradient(step.loss, row_score, rows.targets[order[i]], weight)
-            step_bias(address(bias, 0), slope, step)
+            gradient = loss_gradient(step.loss, row_score, rows.targets[order[i]], weight)
+            step_bias(address(bias, 0), gradient, step)
             if thread == 0:
                 rows.scores[i] = row_score
             ahead = address(cuts, order[min(i + step.batch, n_rows - 1)])
             for tile in range(len(tiles)):
                 a, b = tiles[tile, 0], tiles[tile, 1]
-                growth = step.adaptive * slope * slope * squares[i - start, tile]
-                push, coming = Push(slope, growth, weight * step.l2, step.rate), address(feature, min(ahead[a], last))
+                growth = step.adaptive * gradient * gradient * mean_squares[i - start, tile]
+                row_step, coming = (
+                    RowStep(gradient, growth, weight * step.l2, step.rate),
+                    address(feature, min(ahead[a], last)),
+                )
                 left = right = _gather(rows, cut, a, b, tables, side(lanes), left_numbers, left_floats)
-                _size_steps(left, coming, length, tables.spares[0], push)
+                _size_steps(left, coming, length, tables.spares[0], row_step)
                 if a != b:
                     right = _gather(rows, cut, b, a, tables, side(lanes), right_numbers, right_floats)
-                    _size_steps(right, address(feature, min(ahead[b], last)), length, tables.spares[0], push)
+                    _size_steps(right, address(feature, min(ahead[b], last)), length, tables.spares[0], row_step)
                 _step_pairs(left, right, a == b, lanes)
-                _step_lists(rows, cut[a], cut[a + 1], bounds[a], left, a == b, length, push, lanes)
+                _step_lists(rows, cut[a], cut[a + 1], bounds[a], left, a == b, length, row_step, lanes)
                 if a != b:  # A literal False for `same` would compile the helper a second time.
-                    _step_lists(rows, cut[b], cut[b + 1], bounds[b], right, a == b, length, push, lanes)
+                    _step_lists(rows, cut[b], cut[b + 1], bounds[b], right, a == b, length, row_step, lanes)
                 if b == min(a + 1, n_groups - 1):
                     for p in range(left.n_fields):
                         prefetch(address(scalars, coming[p]))
                     for e in range(cut[a], cut[a + 1]):
-                        step_weight(address(scalars, feature[e]), feature[e], slope * value[e], weight, duals, step)
+                        step_weight(address(scalars, feature[e]), feature[e], gradient * value[e], weight, duals, step)

@@ -3,8 +3,8 @@
     score = b + Σ w_j x_j + ½ (|s|² − Σ x_j² |v_j|²),   s = Σ x_j v_j,   ∂score/∂v_j = x_j (s − x_j v_j)
 
 In training, the entries of row r from `cuts[r, g]` up to `cuts[r, g + 1]` belong to group g, and no feature
-belongs to two groups. A thread owns whole groups. For each batch it writes its groups' partial sums, meets
-the others, adds all partial sums in group order, and updates its own features. No sum's order depends on
+belongs to two groups. A thread owns whole groups. For each batch it writes its groups' partial sums, waits
+at a barrier, adds all partial sums in group order, and updates its own features. No sum's order depends on
 the number of threads, so neither does any bit of the result.
 """
 
@@ -13,24 +13,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
-from fieldwise.kernels.losses import loss_gradient
-from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
-from fieldwise.kernels.team import meet
-from fieldwise.kernels.updates import (
+from fieldwise.kernels.sgd.losses import loss_gradient
+from fieldwise.kernels.sgd.updates import (
     DECAY,
     FACTOR_ACCUMULATOR,
     WEIGHT,
     WEIGHT_ACCUMULATOR,
-    Pass,
     Step,
+    TrainingRows,
     prefetch_rows,
     step_bias,
     step_size,
     step_weight,
 )
+from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
+from fieldwise.kernels.team import barrier
 
-RUN = 64  # entries whose steps are sized together
-_ENTRIES_AHEAD = 24
+RUN = 64  # entries whose steps are sized together: most rows' groups have fewer
+_ENTRIES_AHEAD = 24  # how far scoring prefetches: about a cache miss's time
 
 
 @inline
@@ -66,54 +66,64 @@ def score(
         linear[row], pairs[row] = weighted, total(paired)
 
 
-class Push(NamedTuple):
+class RowStep(NamedTuple):
     """What the steps of one row's entries have in common."""
 
-    slope: float
+    gradient: float  # of the row's weighted loss, by its score
     growth: float  # of the factors' accumulators, for a value of 1
     row_weight: float
 
 
 @inline
 def _size_steps(
-    rows: Pass, first: int, end: int, scalar: Any, push: Push, step: Step, is_ftrl: bool, sizes: np.ndarray
+    rows: TrainingRows,
+    first: int,
+    end: int,
+    scalar: Any,
+    row_step: RowStep,
+    step: Step,
+    is_ftrl: bool,
+    sizes: np.ndarray,
 ) -> None:
     """Grow the entries' accumulators, and then take their roots 8 at a time. Each step is left in `sizes`:
 
-    v ← keep · v − pull · s,   w ← weight_keep · w − weight_pull
+    v ← keep · v − move · s,   w ← weight_keep · w − weight_move
     """
     feature, value = address(rows.features, first), address(rows.values, first)
-    noise, mask = address(rows.dropout, 0), len(rows.dropout) - 1
-    keep, pull, paired, weight_keep, weight_pull = _columns(sizes)
-    weight_growth = np.float32(0) if is_ftrl else step.adaptive * push.slope * push.slope
+    dropout, mask = address(rows.dropout, 0), len(rows.dropout) - 1
+    keep, move, paired, weight_keep, weight_move = _columns(sizes)
+    weight_growth = np.float32(0) if is_ftrl else step.adaptive * row_step.gradient * row_step.gradient
     for p in range(end - first):
-        own, x = address(scalar, feature[p] * 4), value[p]
-        paired_x = x * noise[first + p & mask]
-        factor_sum = own[FACTOR_ACCUMULATOR] + push.growth * paired_x * paired_x
-        weight_sum = own[WEIGHT_ACCUMULATOR] + weight_growth * x * x
-        own[FACTOR_ACCUMULATOR], own[WEIGHT_ACCUMULATOR] = factor_sum, weight_sum
-        keep[p], pull[p], paired[p], weight_keep[p], weight_pull[p] = factor_sum, own[DECAY], paired_x, weight_sum, x
+        state, x = address(scalar, feature[p] * 4), value[p]
+        paired_x = x * dropout[first + p & mask]
+        factor_sum = state[FACTOR_ACCUMULATOR] + row_step.growth * paired_x * paired_x
+        weight_sum = state[WEIGHT_ACCUMULATOR] + weight_growth * x * x
+        state[FACTOR_ACCUMULATOR], state[WEIGHT_ACCUMULATOR] = factor_sum, weight_sum
+        # Until the next loop, the five columns hold what it needs as input.
+        keep[p], move[p], paired[p] = factor_sum, state[DECAY], paired_x
+        weight_keep[p], weight_move[p] = weight_sum, x
     for p in range(0, end - first, 8):
-        decay, paired_xs = load(address(pull, p), 8), load(address(paired, p), 8)
-        keeps, moves = step_size(load(address(keep, p), 8), decay * (push.row_weight * step.l2), step.rate)
-        pulls = moves * push.slope * paired_xs
-        store(address(keep, p), keeps + pulls * paired_xs)  # an entry is not its own partner
-        store(address(pull, p), pulls)
-        decay = decay * decay * (push.row_weight * step.linear_l2)
-        keeps, moves = step_size(load(address(weight_keep, p), 8), decay, step.rate)
+        decay, paired_xs = load(address(move, p), 8), load(address(paired, p), 8)
+        keeps, rates = step_size(load(address(keep, p), 8), decay * (row_step.row_weight * step.l2), step.rate)
+        moves = rates * row_step.gradient * paired_xs
+        store(address(keep, p), keeps + moves * paired_xs)  # an entry is not its own partner
+        store(address(move, p), moves)
+        decay = decay * decay * (row_step.row_weight * step.linear_l2)
+        keeps, rates = step_size(load(address(weight_keep, p), 8), decay, step.rate)
         store(address(weight_keep, p), keeps)
-        store(address(weight_pull, p), moves * push.slope * load(address(weight_pull, p), 8))
+        store(address(weight_move, p), rates * row_step.gradient * load(address(weight_move, p), 8))
 
 
 @inline
 def _columns(sizes: np.ndarray) -> tuple[Any, Any, Any, Any, Any]:
+    """Points at the five runs of the scratch array: keep, move, paired values, weight_keep and weight_move."""
     start = address(sizes, 0)
     return start, address(start, RUN), address(start, 2 * RUN), address(start, 3 * RUN), address(start, 4 * RUN)
 
 
 @kernel
 def train(
-    rows: Pass,
+    rows: TrainingRows,
     factors: np.ndarray,
     scalars: np.ndarray,
     duals: np.ndarray,
@@ -130,24 +140,25 @@ def train(
 ) -> None:
     """One step for each row, on the groups that this thread owns.
 
-    `partials` has shape (2 · groups, batch · (k + 2)): batches use its halves in turn, so one barrier is
-    enough. This thread has its own `bias`, `totals` (batch, k + 4) and `sizes` (5 · RUN).
+    `partials` has shape (2 · groups, batch · (k + 2)): for each row a group's s, linear term and pair term. Batches use
+    its halves in turn, so one barrier is enough. This thread has its own `bias`, `sizes` (5 · RUN) and `totals`
+    (batch, k + 4): for each row its s, score, mean |t|² and gradient.
     """
     cuts, order = rows.cuts, address(rows.order, 0)
     k, n_groups, n_rows = width(lanes), cuts.shape[1] - 1, len(rows.order)
     feature, value = address(rows.features, 0), address(rows.values, 0)
-    noise, mask = address(rows.dropout, 0), len(rows.dropout) - 1
+    dropout, mask = address(rows.dropout, 0), len(rows.dropout) - 1
     vectors, scalar = address(factors, 0), address(scalars, 0)
-    keep, pull, _, weight_keep, weight_pull = _columns(sizes)
-    for meeting, start in enumerate(range(0, n_rows, step.batch)):
+    keep, move, _, weight_keep, weight_move = _columns(sizes)
+    for batch, start in enumerate(range(0, n_rows, step.batch)):
         stop = min(start + step.batch, n_rows)
-        half = meeting % 2 * n_groups
+        half = batch % 2 * n_groups
         for i in range(start, stop):
             cut = address(cuts, order[i])
             for group in range(first_group, end_group):
                 sums, paired, weighted = zeros(lanes), zeros(lanes), np.float32(0)
                 for e in range(cut[group], cut[group + 1]):
-                    vector = load(address(vectors, feature[e] * k), lanes) * (value[e] * noise[e & mask])
+                    vector = load(address(vectors, feature[e] * k), lanes) * (value[e] * dropout[e & mask])
                     paired = paired + sums * vector
                     sums = sums + vector
                     weighted += scalar[feature[e] * 4 + WEIGHT] * value[e]
@@ -155,7 +166,7 @@ def train(
                 store(partial, sums)
                 partial[k], partial[k + 1] = weighted, total(paired)
 
-        meet(arrivals, thread, meeting + 1)
+        barrier(arrivals, thread, batch + 1)
 
         # In a short loop of its own, the waits for other threads' sums overlap.
         for i in range(start, stop):
@@ -182,24 +193,26 @@ def train(
         for i in range(start, stop):
             prefetch_rows(rows, i + step.batch, first_group, end_group)
             cut, row = address(cuts, order[i]), address(totals, i - start)
-            slope = row[k + 2]
-            step_bias(address(bias, 0), slope, step)
-            push = Push(slope, step.adaptive * step.per_factor * slope * slope * row[k + 1], rows.weights[order[i]])
+            gradient = row[k + 2]
+            step_bias(address(bias, 0), gradient, step)
+            row_step = RowStep(
+                gradient, step.adaptive * step.per_factor * gradient * gradient * row[k + 1], rows.weights[order[i]]
+            )
             # While it steps, this row fetches the parameters of the row one batch ahead.
             ahead = address(cuts, order[min(i + step.batch, n_rows - 1)])[first_group] - cut[first_group]
             ahead = min(ahead, len(rows.features) - cut[end_group])
             for first in range(cut[first_group], cut[end_group], RUN):
                 end, sums = min(first + RUN, cut[end_group]), load(row, lanes)
-                _size_steps(rows, first, end, scalar, push, step, len(duals) > 0, sizes)
+                _size_steps(rows, first, end, scalar, row_step, step, len(duals) > 0, sizes)
                 if len(duals) > 0:  # FTRL steps the weights here, which keeps a branch out of the next loop.
                     for e in range(first, end):
-                        own = address(scalar, feature[e] * 4)
-                        step_weight(own, feature[e], slope * value[e], push.row_weight, duals, step)
-                        weight_keep[e - first], weight_pull[e - first] = 1, 0
+                        state = address(scalar, feature[e] * 4)
+                        step_weight(state, feature[e], gradient * value[e], row_step.row_weight, duals, step)
+                        weight_keep[e - first], weight_move[e - first] = 1, 0
                 for e in range(first, end):
                     coming, j, p = feature[e + ahead], feature[e], e - first
                     _prefetch_vector(address(vectors, coming * k), lanes)
                     prefetch(address(scalar, coming * 4))
-                    own, block = address(scalar, j * 4), address(vectors, j * k)
-                    store(block, load(block, lanes) * keep[p] - sums * pull[p])
-                    own[WEIGHT] = own[WEIGHT] * weight_keep[p] - weight_pull[p]
+                    state, block = address(scalar, j * 4), address(vectors, j * k)
+                    store(block, load(block, lanes) * keep[p] - sums * move[p])
+                    state[WEIGHT] = state[WEIGHT] * weight_keep[p] - weight_move[p]

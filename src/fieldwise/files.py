@@ -44,5 +44,14 @@ def check_writable(path: Path) -> None:
         raise FieldwiseError(f"Cannot write {path}: no permission to write in {path.parent}. Choose another folder.")
 
 
+def version_of(path: Path) -> tuple[int, ...]:
+    """Give numbers that change when the file is written or replaced, and none if it does not exist."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _is_device(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()

@@ -9,7 +9,8 @@ from cyclopts import Parameter
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.files import check_writable
-from fieldwise.tables.sources import Files, expand
+from fieldwise.tables.paths import find_files
+from fieldwise.tables.sources import Files
 
 Output = Annotated[Path, Parameter(name=("--output", "-o"))]
 OptionalOutput = Annotated[Path | None, Parameter(name=("--output", "-o"))]
@@ -21,7 +22,7 @@ Threads = Annotated[int | None, Parameter(help="The number of threads; by defaul
 @dataclass(frozen=True, kw_only=True)
 class Reading:
     separator: str | None = None
-    """The character between cells, or "tab". By default: the commonest of , tab ; | in the first line."""
+    """What stands between cells, or "tab". By default it is found among , tab ; | and ::"""
     encoding: str | None = None
     """The encoding of text files; by default UTF-8."""
     no_header: bool = False
@@ -47,5 +48,5 @@ def check_output(output: Path | None, inputs: Sequence[str | Path]) -> None:
     if output is None:
         return
     check_writable(output)
-    if output.is_file() and any(output.samefile(path) for pattern in inputs for path in expand(pattern)):
+    if output.is_file() and any(output.samefile(found.path) for found in find_files(inputs)):
         raise FieldwiseError(f"{output} is also an input, which would be lost. Choose another output.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fieldwise.features.labelled import Labelled
-from fieldwise.tables.sources import Chain
+from fieldwise.tables.chain import Chain, joined
 from fieldwise.tables.table import Batch, Table
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fall evenly between 0 and 1, and follow no period of the data
@@ -26,6 +26,10 @@ class Part(Table):
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         for table, _, _ in self.stripes:
             table.match(names)
+        batches = self._own_rows(names)
+        yield from joined(batches) if len(self.stripes) > 1 else batches
+
+    def _own_rows(self, names: Sequence[str]) -> Iterator[Batch]:
         for table, low, high in self.stripes:
             for batch in table.batches(names):
                 spread = batch.positions * _GOLDEN % 1

@@ -14,7 +14,7 @@ from fieldwise.features.encoder import CrossChoice, Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.features.vocabulary import Growth
-from fieldwise.tables.sources import Chain
+from fieldwise.tables.chain import Chain
 from fieldwise.training.data.dataset import Store
 from fieldwise.training.data.passes import Encoded, Learned, Observers, Passes, no_rows
 from fieldwise.training.data.scaling import Totals

@@ -107,7 +107,8 @@ def predict_files(
     """
     columns = PredictionTable([keep] if isinstance(keep, str) else list(keep), interval)
     check_workers(workers, ray_address)
-    fitted, tables = Model.load(model), open_files(files if isinstance(files, Files) else Files(files))
+    fitted = Model.load(model)
+    tables = open_files(files if isinstance(files, Files) else Files(files), fitted.layout.names)
     for table in tables:
         fitted.layout.open(table).match([*fitted.encoder.sources, *columns.keep])
     inputs = [Path(table.label) for table in tables]

@@ -29,7 +29,7 @@ class Layout:
 
     def open(self, data: Any) -> Table:
         """`data` under the training table's names. Columns without names are matched by position."""
-        table = open_table(data)
+        table = open_table(data, self.names)
         if isinstance(table, Frame) and not table.is_named and self.is_sparse:
             table = SparseMatrix(table.to_numpy())
         elif isinstance(table, SparseMatrix) and not self.is_sparse:

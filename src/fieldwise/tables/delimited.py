@@ -13,13 +13,37 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError, quoted, warn
 from fieldwise.limits import MAX_LINE_LENGTH
-from fieldwise.tables.table import Batch, Table, check_names, read_ahead
+from fieldwise.tables.file_table import EmptyFileError, FileTable
+from fieldwise.tables.table import TYPED_NAME, Batch, check_names
 from fieldwise.tables.text import count_byte, encoding_error, open_text, read_chunk, read_line
 
-_SEPARATORS = ",\t;|"
+_SEPARATORS = ",\t;|\x01"  # The last is Hive's.
+_STAND_IN = "\x1f"  # for a separator of several characters, which neither parser takes: ASCII's unit separator
+_SAMPLE_LINES = 100  # enough for a list of genres to differ in length from the first
+_QUOTED_CELL = re.compile(rf'"(?<![^{_STAND_IN}\n]")((?:[^"{_STAND_IN}\n]|"")*)"(?=[{_STAND_IN}\n])')
 _SAMPLE_ROWS = 2000  # enough to show a decimal mark, and few enough to cost nothing
 _NUMBER_WITH_COMMA = r"^\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*$"
 _THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}[,.]\d{3}\s*$"
+
+
+def find_separator(head: str) -> str:
+    """Choose the commonest separator in the first line. "::" is chosen if only its count is the same in every line."""
+    first, *lines = [line for line in head.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES] if not _is_preamble(line)] or [""]
+    first = _unquoted(first)
+    commonest = max(_SEPARATORS, key=first.count)
+
+    def is_steady(separator: str) -> bool:  # The last line of the sample may be cut short.
+        return separator in first and all(_unquoted(x).count(separator) == first.count(separator) for x in lines[:-1])
+
+    return "::" if is_steady("::") and not is_steady(commonest) else commonest
+
+
+def _unquoted(line: str) -> str:
+    return re.sub('"[^"]*"', "", line)
+
+
+def _is_preamble(line: str) -> bool:
+    return not line.strip(_SEPARATORS + " \n") or line.startswith("sep=")
 
 
 def _decimal_mark(frame: pl.DataFrame) -> str | None:
@@ -33,32 +57,46 @@ def _decimal_mark(frame: pl.DataFrame) -> str | None:
     return None
 
 
-class DelimitedFile(Table):
+class DelimitedFile(FileTable):
     is_text = True
 
-    def __init__(self, path: Path, separator: str | None, encoding: str, header: bool, decimal: str | None) -> None:
-        self.path, self.label, self.encoding, self.is_named = path, str(path), encoding, header
-        self.decimal = decimal
+    def __init__(self, path: Path, separator: str, encoding: str, header: bool, decimal: str | None) -> None:
+        super().__init__(path)
+        self.encoding, self.is_named, self.decimal, self.separator = encoding, header, decimal, separator
+        # MovieLens and its like, which use "::", do not escape the quotes in their titles.
+        self._has_quoting = len(separator.encode()) == 1
+        self._delimiter = separator if self._has_quoting else _STAND_IN
         self._lines_before_rows = 0
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
         with open_text(path, encoding) as file:
-            while (line := read_line(file, path)) and (not line.strip(_SEPARATORS + " \n") or line.startswith("sep=")):
+            while (line := read_line(file, path)) and _is_preamble(line):
                 self._lines_before_rows += 1
             if not line:
-                raise FieldwiseError(f"{path} is empty.")
+                raise EmptyFileError(f"{path} is empty.")
             if "\0" in line:
                 raise encoding_error(path, encoding)
-            self.separator = separator or max(_SEPARATORS, key=re.sub('"[^"]*"', "", line).count)
-            reader = self._reader(chain([line], iter(lambda: read_line(file, path), "")))
+            reader = self._reader(chain([self._delimited(line)], iter(lambda: read_line(file, path), "")))
             cells = self._next_row(reader, self._lines_before_rows + 1)
         if header:
             self._lines_before_rows += reader.line_num
         # Nameless columns are pandas' index, or what a spreadsheet leaves after the last column.
         self._all_names = [cell.strip() if header else f"x{i}" for i, cell in enumerate(cells)]
+        typed = [TYPED_NAME.fullmatch(name) for name in self._all_names]
+        if all(typed):
+            self._all_names = [found[1] for found in typed if found]
+            self.types = {found[1]: found[2] for found in typed if found}
         self.names = check_names([name for name in self._all_names if name], self.label)
 
     def _reader(self, lines: Iterator[str]) -> "csv._reader":  # type: ignore[name-defined]
-        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        quoting = csv.QUOTE_MINIMAL if self._has_quoting else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self._delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+
+    def _delimited(self, text: str) -> str:
+        """Put one character between the cells. Where there were several, also take the quotes off quoted cells."""
+        if self._has_quoting:
+            return text
+        text = text.replace(self.separator, _STAND_IN)
+        return _QUOTED_CELL.sub(lambda cell: cell[1].replace('""', '"'), text) if '"' in text else text
 
     def _next_row(self, reader: Iterator[list[str]], line: int) -> list[str]:
         try:
@@ -76,9 +114,6 @@ class DelimitedFile(Table):
             return " If the first line is data, give --no-header."
         return ""
 
-    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        return read_ahead(self._batches(names))
-
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         position = {name: i for i, name in enumerate(self._all_names)}
         wanted = {name: position[column] for name, column in self.match(names).items()}
@@ -86,17 +121,24 @@ class DelimitedFile(Table):
             for _ in range(self._lines_before_rows):
                 file.readline()
             line, has_warned = self._lines_before_rows + 1, False
-            while chunk := read_chunk(file, self.path):
+            while chunk := self._delimited(read_chunk(file, self.path)):
                 frame, lines, n_lines = self._parse_regular(chunk) or self._parse_any(chunk, file, line)
+                if self.decimal is None and self.separator != ";" and not self._has_comma_in_a_cell(chunk):
+                    self.decimal = "."
                 if self.decimal is None:
                     sample = frame.head(_SAMPLE_ROWS)
                     self.decimal = _decimal_mark(sample) or self._default_mark(sample, wanted)
                 if frame.width > 2 and not has_warned and all(frame.null_count().row(0)):
                     has_warned = self._warn_of_empty_rows(frame, line + lines)
-                columns = {name: frame.to_series(i).alias(name) for name, i in wanted.items()}
+                every = frame.get_columns()
+                columns = {name: every[i].alias(name) for name, i in wanted.items()}
                 if len(lines):
                     yield Batch(columns, line + lines, f"{self.path}, line", self.decimal)
                 line += n_lines
+
+    def _has_comma_in_a_cell(self, chunk: str) -> bool:
+        """Tell quickly whether a decimal comma is possible, since the search for one costs more than a small file."""
+        return "," in chunk and (self.separator != "," or '"' in chunk)
 
     def _default_mark(self, frame: pl.DataFrame, wanted: dict[str, int]) -> str:
         """Assume a decimal point, but not between semicolons, where points often group thousands."""
@@ -124,14 +166,20 @@ class DelimitedFile(Table):
     def _parse_regular(self, chunk: str) -> tuple[pl.DataFrame, np.ndarray, int] | None:
         """Parse with Polars if every line is one whole row. It pads short rows silently, so separators are counted."""
         data, width = chunk.encode(), len(self._all_names)
-        n_quotes = count_byte(data, '"')
+        n_quotes = count_byte(data, '"') if self._has_quoting else 0
         if width == 1 or self.separator == " " or n_quotes % 2 or (n_quotes and self.separator + ' "' in chunk):
             return None
         try:
-            frame = pl.read_csv(data, has_header=False, separator=self.separator, schema=self._schema())
+            frame = pl.read_csv(
+                data,
+                has_header=False,
+                separator=self._delimiter,
+                quote_char='"' if self._has_quoting else None,
+                schema=self._schema(),
+            )
         except pl.exceptions.PolarsError:
             return None
-        n_lines, n_separators = count_byte(data, "\n"), count_byte(data, self.separator)
+        n_lines, n_separators = count_byte(data, "\n"), count_byte(data, self._delimiter)
         if n_quotes:
             n_separators -= sum(frame.select(pl.all().str.count_matches(self.separator, literal=True).sum()).row(0))
         if len(frame) != n_lines or n_separators != n_lines * (width - 1):

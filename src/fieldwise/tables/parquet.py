@@ -7,12 +7,13 @@ import numpy as np
 import polars as pl
 
 from fieldwise.errors import FieldwiseError
-from fieldwise.tables.table import BATCH_CELLS, Batch, Table, check_names
+from fieldwise.tables.file_table import FileTable
+from fieldwise.tables.table import BATCH_CELLS, Batch, check_names
 
 
-class ParquetFile(Table):
+class ParquetFile(FileTable):
     def __init__(self, path: Path) -> None:
-        self.label = str(path)
+        super().__init__(path)
         self._scan = pl.scan_parquet(path, glob=False)
         try:
             self.names = check_names(self._scan.collect_schema().names(), self.label)
@@ -22,7 +23,7 @@ class ParquetFile(Table):
     def _unreadable(self, error: Exception) -> FieldwiseError:
         return FieldwiseError(f"{self.label} is not a whole Parquet file ({error}). Copy or write it again.")
 
-    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+    def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         wanted = self.match(names)
         scan = self._scan.select(pl.selectors.by_name(dict.fromkeys(wanted.values() or self.names[:1])))
         start = 1

@@ -1,8 +1,8 @@
 """Open whatever a user passes as rows."""
 
 import codecs
-import glob
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -10,17 +10,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 
-from fieldwise.errors import FieldwiseError
-from fieldwise.tables.delimited import DelimitedFile
+from fieldwise.errors import FieldwiseError, listed, warn
+from fieldwise.tables.chain import Chain, WithConstants
+from fieldwise.tables.delimited import DelimitedFile, find_separator
+from fieldwise.tables.file_table import EmptyFileError
 from fieldwise.tables.frames import open_frame, series_of
+from fieldwise.tables.json_lines import JsonLinesFile, is_json_lines
 from fieldwise.tables.matrices import SparseMatrix
 from fieldwise.tables.parquet import ParquetFile
+from fieldwise.tables.paths import Found, PathLike, find_files, partition_columns, suffix_of
 from fieldwise.tables.sparse_text import open_if_sparse
-from fieldwise.tables.table import Batch, Table
+from fieldwise.tables.table import Batch, Table, View
+from fieldwise.tables.text import open_text
 
-PathLike = str | os.PathLike[str]
-_NOT_TEXT = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".feather", ".json", ".jsonl"}
+_NOT_READ = {".xlsx", ".xls", ".ods", ".zip", ".7z", ".tar", ".tgz", ".zst", ".lz4", ".snappy", ".deflate"}
+_NOT_READ |= {".feather", ".arrow", ".orc", ".avro", ".pkl", ".pickle"}
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "\\001": "\x01", "\\x01": "\x01"}  # as they can be typed in a shell
+_HEAD_LENGTH = 2**16  # characters read to tell the format
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # as a 64-bit integer spells it
 
 
 @dataclass(frozen=True)
@@ -30,9 +39,9 @@ class Files:
     Parameters
     ----------
     paths : str, path-like or a list of them
-        Paths or globs. The files that a glob matches are read in the order of their names.
+        Files, folders or globs. The files of a folder or a glob are read in the order of their names.
     separator : str, default=None
-        What stands between cells, or "tab". By default it is found from each file's first line.
+        What stands between cells, such as ";", "::" or "tab". By default it is found from each file's first lines.
     encoding : str, default="utf-8"
         The encoding of text files.
     header : bool, default=True
@@ -61,89 +70,94 @@ class Files:
     decimal: str | None = None
 
 
-def expand(pattern: PathLike) -> list[Path]:
-    path = Path(pattern).expanduser()
-    if path.is_dir():
-        raise FieldwiseError(f"{path} is a folder. Name its files, or give a glob such as '{path / '*.csv'}'.")
-    if path.exists() and not path.is_file():
-        raise FieldwiseError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    if path.exists():
-        return [path]
-    paths = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not paths:
-        raise FieldwiseError(f"No file matches {path}.")
-    return paths
-
-
 def _open_file(path: Path, files: Files) -> Table:
-    if path.suffix.lower() in _NOT_TEXT:
-        raise FieldwiseError(f"{path}: {path.suffix} files are not read. Save it as CSV, gzipped CSV or Parquet.")
     with path.open("rb") as file:
-        if file.read(4) == b"PAR1":
+        if file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
             return ParquetFile(path)
-    separator = "\t" if files.separator in ("\\t", "tab") else files.separator
-    if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
-        raise FieldwiseError(f"The separator must be one ASCII character, or 'tab'; got {separator!r}.")
-    sparse = None if separator else open_if_sparse(path, files.encoding)
-    return sparse or DelimitedFile(path, separator, files.encoding, files.header, files.decimal)
+    if (suffix := suffix_of(path)) in _NOT_READ:
+        raise FieldwiseError(
+            f"{path}: {suffix} files are not read. Save it as CSV, JSON Lines or Parquet. "
+            "Text may be compressed as .gz, .bz2 or .xz."
+        )
+    with open_text(path, files.encoding) as text:
+        head = text.read(_HEAD_LENGTH)
+    if is_json_lines(path, "" if files.separator else head):
+        return JsonLinesFile(path, files.encoding)
+    if not files.separator and (sparse := open_if_sparse(path, files.encoding, head)):
+        return sparse
+    separator = _SEPARATOR_NAMES.get(files.separator, files.separator) if files.separator else find_separator(head)
+    return DelimitedFile(path, separator, files.encoding, files.header, files.decimal)
 
 
-def open_files(files: Files) -> list[Table]:
+def _check_options(files: Files) -> None:
     try:
         codecs.lookup(files.encoding)
     except LookupError:
         raise FieldwiseError(f"--encoding {files.encoding!r} is unknown. Try utf-8, cp1252 or utf-16.") from None
     if files.decimal not in (None, ".", ","):
         raise FieldwiseError(f"The decimal mark must be '.' or ','; got {files.decimal!r}.")
-    patterns = [files.paths] if isinstance(files.paths, str | os.PathLike) else files.paths
-    if not patterns:
+    if files.separator is not None and not re.fullmatch(r'[^"\r\n]+', files.separator):
+        raise FieldwiseError(f"The separator cannot be empty, or hold a quote or a line end; got {files.separator!r}.")
+    if not files.paths:
         raise FieldwiseError("No file was given.")
-    return [_open_file(path, files) for pattern in patterns for path in expand(pattern)]
+
+
+def open_files(files: Files, expected: Sequence[str] = ()) -> list[Table]:
+    """Open each file, with its partition's columns. `expected` names the columns that a model was trained on."""
+    _check_options(files)
+    opened, empty = [], None
+    every = find_files(files.paths)
+    for found in every:
+        try:
+            opened.append((found, _open_file(found.path, files)))
+        except EmptyFileError as error:  # Among the parts of a job's output, that is no fault.
+            if found.is_named and not found.path.name.startswith("part-"):
+                raise
+            empty = error
+    if empty and not opened:
+        raise empty
+    tables = [table for _, table in opened]
+    _share_keys([table for table in tables if isinstance(table, JsonLinesFile)])
+    return _with_partitions(tables, [found for found, _ in opened], expected)
+
+
+def _share_keys(tables: list[JsonLinesFile]) -> None:
+    """Give each file the keys of all, as a key is left out of a part in which it is always null."""
+    names = list(dict.fromkeys(name for table in tables for name in table.names))
+    for table in tables:
+        table.names = names
+
+
+def _with_partitions(tables: list[Table], files: list[Found], expected: Sequence[str]) -> list[Table]:
+    if not (partitions := partition_columns(files, expected)):
+        return tables
+    if tables[0].is_sparse:
+        warn(f"The partitions {listed(list(partitions))} are not used, since libsvm and libffm text has no columns.")
+        return tables
+    columns = {}
+    for name, values in partitions.items():
+        are_numbers = not tables[0].is_text and all(value is None or _WHOLE_NUMBER.fullmatch(value) for value in values)
+        columns[name] = pl.Series(values, dtype=pl.String).cast(pl.Int64 if are_numbers else pl.String)
+    return [
+        WithConstants(table, {name: column.slice(i, 1) for name, column in columns.items()})
+        for i, table in enumerate(tables)
+    ]
 
 
 def is_sparse_matrix(data: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data)
 
 
-def open_table(data: Any) -> Table:
+def open_table(data: Any, expected: Sequence[str] = ()) -> Table:
     if isinstance(data, Table):
         return data
     listed_paths = isinstance(data, list | tuple) and data and all(isinstance(p, str | os.PathLike) for p in data)
     if isinstance(data, str | os.PathLike) or listed_paths:
         data = Files(data)
     if isinstance(data, Files):
-        tables = open_files(data)
+        tables = open_files(data, expected)
         return tables[0] if len(tables) == 1 else Chain(tables)
     return SparseMatrix(data) if is_sparse_matrix(data) else open_frame(data)
-
-
-class View(Table):
-    """A table that reads its rows from another."""
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.label, self.names, self.is_text = table.label, table.names, table.is_text
-        self.is_sparse, self.is_named, self.width = table.is_sparse, table.is_named, table.width
-
-    def hint(self) -> str:
-        return self.table.hint()
-
-
-class Chain(View):
-    """Tables one after another. Each matches its columns by name."""
-
-    def __init__(self, tables: list[Table]) -> None:
-        super().__init__(tables[0])
-        self.tables = tables
-        for table in tables:
-            if table.is_sparse != self.is_sparse:
-                raise FieldwiseError(f"{self.label} and {table.label} are of different formats. Convert one.")
-
-    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        for table in self.tables:
-            table.match(names)
-        for table in self.tables:
-            yield from table.batches(names)
 
 
 class Renamed(View):

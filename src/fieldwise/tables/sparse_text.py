@@ -11,39 +11,37 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.kernels import sparse_text
-from fieldwise.tables.table import LABEL, Batch, SparseEntries, Table, read_ahead
+from fieldwise.tables.file_table import FileTable
+from fieldwise.tables.paths import suffix_of
+from fieldwise.tables.table import LABEL, Batch, SparseEntries
 from fieldwise.tables.text import count_byte, open_text, read_chunk
 
 _FIRST_ENTRY = re.compile(r"^[ \t]*(?:[-+.\deE]+[ \t]+)?(?:qid:\d+[ \t]+)?-?\d+:(-?\d+:)?[-+.\w]*(?:\s|$)")
 _NO_ENTRY = re.compile(r"^[ \t]*([-+.\deE]+[ \t]*)?(qid:\d+[ \t]*)?(#.*)?$")
-_SAMPLE_LENGTH = 2**16  # characters read to tell the format
 _MOST_THREADS = 4  # More would only wait for the one thread that reads and decodes.
 
 
-def open_if_sparse(path: Path, encoding: str) -> "SparseTextFile | None":
+def open_if_sparse(path: Path, encoding: str, head: str) -> "SparseTextFile | None":
     """Open the file as libsvm or libffm text, if the first line with more than a label looks like either."""
-    with open_text(path, encoding) as file:
-        lines = file.read(_SAMPLE_LENGTH).split("\n")
+    lines, suffix = head.split("\n"), suffix_of(path)
     line = next((line for line in lines if not _NO_ENTRY.match(line)), None)
     if line is None:
-        only_labels = any(line.strip() for line in lines) and path.suffix in (".svm", ".libsvm", ".ffm", ".libffm")
-        return SparseTextFile(path, encoding, with_fields="ffm" in path.suffix) if only_labels else None
+        only_labels = any(line.strip() for line in lines) and suffix in (".svm", ".libsvm", ".ffm", ".libffm")
+        return SparseTextFile(path, encoding, with_fields="ffm" in suffix) if only_labels else None
     entry = _FIRST_ENTRY.match(line)
     return entry and SparseTextFile(path, encoding, with_fields=entry[1] is not None)
 
 
-class SparseTextFile(Table):
+class SparseTextFile(FileTable):
     is_sparse = is_text = True
 
     def __init__(self, path: Path, encoding: str, with_fields: bool) -> None:
-        self.path, self.label, self.encoding, self.with_fields = path, str(path), encoding, with_fields
+        super().__init__(path)
+        self.encoding, self.with_fields = encoding, with_fields
         self.names = [LABEL]
 
     def hint(self) -> str:
         return " It is libsvm or libffm text, whose only named column is its label."
-
-    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        return read_ahead(self._batches(names))
 
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         self.match(names)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from operator import itemgetter
+from types import MappingProxyType
 
 import numpy as np
 import polars as pl
@@ -17,6 +21,8 @@ from fieldwise.tables.cells import Cells
 
 BATCH_CELLS = 2_000_000  # enough to hide the cost of a call to Polars, and only some tens of megabytes
 LABEL = "label"  # the name of the first token of libsvm and libffm text
+# A name with its type, as in the header of RecBole's atomic files.
+TYPED_NAME = re.compile(r"(.+):(token|token_seq|float|float_seq)")
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,15 @@ class Batch:
     origin: str = "row"  # what stands before a position in a message
     decimal: str = "."
     sparse: SparseEntries | None = None
+    origins: Sequence[tuple[int, str]] = ()  # of rows from several files: what was added to each one's positions
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def place(self, row: int) -> str:
-        return f"{self.origin} {self.positions[row]}"
+        position, origins = self.positions[row], self.origins or [(0, self.origin)]
+        added, origin = origins[bisect_right(origins, position, key=itemgetter(0)) - 1]
+        return f"{origin} {position - added}"
 
     def cells(self, name: str) -> Cells:
         return Cells(self.columns[name], self.place, self.decimal)
@@ -71,16 +80,17 @@ class Table(ABC):
     is_named: bool = True  # False where the names only number the columns
     is_text: bool = False  # True where cells have no types of their own
     width: int | None = None  # a sparse matrix's number of columns
+    types: Mapping[str, str] = MappingProxyType({})  # those that a header declares: token, float, or either's _seq
 
     @abstractmethod
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         """Yield all rows, in order, with the columns that match `names`, under those names."""
 
     def find(self, name: str) -> str | None:
-        """Return the column of that name; failing that, the only one that differs just in case or outer spaces."""
+        """Return the column of that name; failing that, the only one that differs in case, outer spaces or type."""
         if name in self.names:
             return name
-        close = [column for column in self.names if column.strip().casefold() == name.strip().casefold()]
+        close = [column for column in self.names if _bare(column) == _bare(name)]
         return close[0] if len(close) == 1 else None
 
     def match(self, names: Sequence[str]) -> dict[str, str]:
@@ -96,6 +106,23 @@ class Table(ABC):
     def hint(self) -> str:
         """Suggest why a column is not found, in a sentence that starts with a space."""
         return ""
+
+
+class View(Table):
+    """A table that reads its rows from another."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.label, self.names, self.is_text, self.types = table.label, table.names, table.is_text, dict(table.types)
+        self.is_sparse, self.is_named, self.width = table.is_sparse, table.is_named, table.width
+
+    def hint(self) -> str:
+        return self.table.hint()
+
+
+def _bare(name: str) -> str:
+    name = name.strip().casefold()
+    return typed[1] if ":" in name and (typed := TYPED_NAME.fullmatch(name)) else name
 
 
 def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:

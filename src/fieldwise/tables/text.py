@@ -1,11 +1,11 @@
-"""Text files, plain or gzipped, read in chunks of whole lines."""
+"""Text files, plain or compressed, read in chunks of whole lines."""
 
-import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from fieldwise.kernels import ragged
 from fieldwise.limits import MAX_LINE_LENGTH
 
 CHUNK_LENGTH = 2**24  # characters: about one batch of cells
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # modules, which some builds of Python lack
 
 
 def encoding_error(path: Path, encoding: str) -> FieldwiseError:
@@ -23,17 +24,29 @@ def encoding_error(path: Path, encoding: str) -> FieldwiseError:
     )
 
 
+def _module_for(path: Path) -> Any:
+    return import_module(_COMPRESSIONS.get(path.suffix.lower(), "io"))
+
+
+def opener_for(path: Path) -> Callable[..., Any]:
+    """Give the `open` that reads and writes the compression which the file's name ends in."""
+    return _module_for(path).open
+
+
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """Open the file without its byte-order mark, and with every line end read as a newline."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    codec = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
     try:
-        with opener(path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding) as file:
+        with opener_for(path)(path, "rt", encoding=codec) as file:
             yield file
     except UnicodeError:
         raise encoding_error(path, encoding) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise FieldwiseError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
+    except (EOFError, OSError, getattr(_module_for(path), "LZMAError", zlib.error)) as error:
+        if getattr(error, "errno", None):  # It is the system's, and not gzip's or bz2's.
+            raise
+        name = _module_for(path).__name__
+        raise FieldwiseError(f"{path} is not a whole {name} file ({error}). Copy or compress it again.") from None
 
 
 def read_line(file: TextIO, path: Path) -> str:

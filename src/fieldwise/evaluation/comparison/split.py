@@ -10,8 +10,7 @@ import numpy as np
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
-from fieldwise.tables.sources import View
-from fieldwise.tables.table import Batch, Table
+from fieldwise.tables.table import Batch, Table, View
 from fieldwise.training.data.passes import no_rows, survey_of, target_of_trials
 from fieldwise.training.data.splits import FEWEST_ROWS, Split
 from fieldwise.training.settings import Settings

@@ -1,0 +1,89 @@
+"""Several files as one table, in batches whose size does not depend on that of the files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from fieldwise.errors import FieldwiseError
+from fieldwise.rows import offsets_of
+from fieldwise.tables.table import BATCH_CELLS, Batch, SparseEntries, Table, View
+
+
+class Chain(View):
+    """Tables one after another. Each matches its columns by name."""
+
+    def __init__(self, tables: list[Table]) -> None:
+        super().__init__(tables[0])
+        self.tables = tables
+        for table in tables:
+            if table.is_sparse != self.is_sparse:
+                raise FieldwiseError(f"{self.label} and {table.label} are of different formats. Convert one.")
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        for table in self.tables:
+            table.match(names)
+        yield from joined(batch for table in self.tables for batch in table.batches(names))
+
+
+class WithConstants(View):
+    """A table with more columns, each of which has one value, such as that of the file's partition."""
+
+    def __init__(self, table: Table, constants: dict[str, pl.Series]) -> None:
+        super().__init__(table)
+        self._constants = {name: value for name, value in constants.items() if not table.find(name)}
+        self.names = [*table.names, *self._constants]
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        added = {name: self._constants[found] for name, found in self.match(names).items() if found in self._constants}
+        for batch in self.table.batches([name for name in names if name not in added]):
+            columns = {name: value.new_from_index(0, len(batch)).alias(name) for name, value in added.items()}
+            yield replace(batch, columns=batch.columns | columns)
+
+
+def joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Join runs of small batches: each batch has a fixed cost, and kinds are inferred and rows shuffled within one."""
+    run: list[Batch] = []
+    dtypes: dict[str, pl.DataType] = {}  # of the run's columns that are not all null
+    origins: list[tuple[int, str]] = []
+    n_cells = n_positions = 0
+    for batch in batches:
+        size = len(batch) * max(len(batch.columns), 8) + (len(batch.sparse.ids) if batch.sparse else 0)
+        own = {name: series.dtype for name, series in batch.columns.items() if series.null_count() < len(batch)}
+        if run and (n_cells + size > BATCH_CELLS or not _read_alike(run[0], batch) or own | dtypes != dtypes | own):
+            yield _as_one(run, dtypes, origins)
+            run, dtypes, n_cells = [], {}, 0
+        if len(batch):
+            origins.append((n_positions, batch.origin))
+            run.append(replace(batch, positions=batch.positions + n_positions))
+            dtypes |= own
+            n_cells, n_positions = n_cells + size, int(run[-1].positions[-1]) + 1
+    if run:
+        yield _as_one(run, dtypes, origins)
+
+
+def _read_alike(first: Batch, second: Batch) -> bool:
+    has_fields = [batch.sparse and batch.sparse.has_fields for batch in (first, second)]
+    return first.decimal == second.decimal and has_fields[0] == has_fields[1]
+
+
+def _as_one(run: list[Batch], dtypes: dict[str, pl.DataType], origins: list[tuple[int, str]]) -> Batch:
+    if len(run) == 1:
+        return replace(run[0], origins=origins)
+    columns = {}
+    for name, first in run[0].columns.items():
+        dtype, parts = dtypes.get(name, first.dtype), (batch.columns[name] for batch in run)
+        alike = [part if part.dtype == dtype else pl.Series(name, [None] * len(part), dtype) for part in parts]
+        columns[name] = pl.concat(alike, rechunk=True)
+    positions = np.concatenate([batch.positions for batch in run])
+    entries = [batch.sparse for batch in run if batch.sparse]
+    return replace(run[0], columns=columns, positions=positions, sparse=_end_to_end(entries), origins=origins)
+
+
+def _end_to_end(parts: list[SparseEntries]) -> SparseEntries | None:
+    if not parts:
+        return None
+    offsets = offsets_of(np.concatenate([np.diff(part.offsets) for part in parts]))
+    ids, fields, values = (np.concatenate([vars(part)[name] for part in parts]) for name in ("ids", "fields", "values"))
+    return SparseEntries(offsets, ids, fields, values, parts[0].has_fields)

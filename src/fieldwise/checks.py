@@ -5,6 +5,8 @@ from math import inf, isfinite
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from fieldwise.errors import FieldwiseError, listed
 
 
@@ -17,3 +19,11 @@ def check_number(name: str, value: Any, low: float, high: float = inf, whole: bo
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in tuple(choices):
         raise FieldwiseError(f"{name} must be one of {listed(list(choices), 30)}; got {value!r}.")
+
+
+def check_array(name: str, array: object, dtype: type[np.generic], *shape: int | None) -> None:
+    """Raise a ValueError unless a saved array has this type and shape, in which None stands for any length."""
+    if not isinstance(array, np.ndarray) or not np.issubdtype(array.dtype, dtype):
+        raise ValueError(f"{name} should be an array of {dtype.__name__}")
+    if array.ndim != len(shape) or any(n not in (None, found) for n, found in zip(shape, array.shape, strict=True)):
+        raise ValueError(f"{name} should have the shape {shape}, not {array.shape}")

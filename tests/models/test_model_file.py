@@ -30,7 +30,7 @@ def test_it_is_safetensors_with_one_json_key(model, path):
         ((key, text),) = file.metadata().items()
         header = json.loads(text)
         weights = file.get_tensor(header["model"]["scorer"]["weights"]["$tensor"])
-    assert key == "fieldwise" and header["format_version"] == 1
+    assert key == "fieldwise" and header["format_version"] == 2
     np.testing.assert_array_equal(weights[0], model.coef_)
 
 
@@ -69,7 +69,7 @@ def test_the_file_has_the_permissions_of_any_new_file(path):
 
 def test_a_newer_format_asks_for_an_upgrade(model, path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "FORMAT_VERSION", 2)
+        patch.setattr(archive, "FORMAT_VERSION", 3)
         model.save(path)
     with pytest.raises(fw.FieldwiseError, match="Upgrade"):
         fw.load(path)
@@ -79,5 +79,5 @@ def test_parameters_that_do_not_fit_the_encoder_are_refused(path):
     state = archive.read(path, "model")
     state["scorer"] |= {name: state["scorer"][name][:, :-1] for name in ("weights", "factors")}
     archive.write(path, "model", state)
-    with pytest.raises(fw.FieldwiseError, match="number of features"):
+    with pytest.raises(fw.FieldwiseError, match="the weights should have the shape"):
         fw.load(path)

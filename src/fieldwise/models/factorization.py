@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.checks import check_array
 from fieldwise.kernels.memory import aligned_zeros, padded
 from fieldwise.kernels.sgd import ffm, fm
 from fieldwise.kernels.simd import Lanes
@@ -75,6 +76,13 @@ class Factorization:
     def score(self, rows: Rows, n_threads: int = 1) -> np.ndarray:
         linear, pairs = self.terms(rows, n_threads)
         return self.bias[:, None] + linear + pairs
+
+    def check(self, n_features: int, n_fields: int) -> None:
+        n_draws = max(len(self.bias), 1)
+        n_vectors = n_fields if self.field_aware else 1
+        check_array("the bias", self.bias, np.float32, n_draws)
+        check_array("the weights", self.weights, np.float32, n_draws, n_features)
+        check_array("the factors", self.factors, np.float32, n_draws, n_features, n_vectors, padded(self.n_factors))
 
     def state(self) -> dict[str, Any]:
         return {

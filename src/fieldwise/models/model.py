@@ -114,8 +114,7 @@ class Model:
             "background": state["background"] and Rows.of(**state["background"]),
         }
         model = cls(**state | parts)
-        if model.scorer.n_features != model.encoder.n_features:
-            raise ValueError("the encoder and the parameters differ in their number of features")
+        model.scorer.check(model.encoder.n_features, len(model.encoder.field_names))
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fieldwise.checks import check_array
 from fieldwise.errors import FieldwiseError, needing, quoted
 from fieldwise.kernels.team import run_each
 from fieldwise.networks.architecture import Architecture
@@ -95,6 +96,18 @@ class NetworkScorer:
             scores = run_each(score_batch, batches_of(rows, self.architecture), n_threads)
         return np.concatenate([np.empty(0), *scores])[None]
 
+    def check(self, n_features: int, n_fields: int) -> None:
+        """The layers' shapes are checked by PyTorch, when the network is built."""
+        architecture = self.architecture
+        check_array("the weights", self.weights, np.float32, n_features)
+        check_array("the vectors", self.vectors, np.float32, None, architecture.vector_length)
+        if architecture.n_fields != n_fields or not 0 <= architecture.n_embedded <= n_fields:
+            raise ValueError(f"the network is not one of {n_fields} fields")
+        if len(self.vectors) > n_features or (architecture.n_embedded == n_fields and len(self.vectors) < n_features):
+            raise ValueError("the vectors do not fit the features")
+        if any(not 0 <= field < architecture.n_embedded for pair in architecture.attention for field in pair):
+            raise ValueError("the network attends to a field that has no vectors")
+
     def state(self) -> dict[str, Any]:
         return {
             "family": "network",
@@ -106,7 +119,4 @@ class NetworkScorer:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> NetworkScorer:
-        architecture, weights, vectors = Architecture(**state["architecture"]), state["weights"], state["vectors"]
-        if weights.ndim != 1 or vectors.shape[1:] != (architecture.vector_length,) or len(vectors) > len(weights):
-            raise ValueError("the tables do not fit the network")
-        return cls(architecture, weights, vectors, state["parameters"])
+        return cls(Architecture(**state["architecture"]), state["weights"], state["vectors"], state["parameters"])

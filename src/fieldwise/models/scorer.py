@@ -19,5 +19,8 @@ class Scorer(Protocol):
     def score(self, rows: Rows, n_threads: int = 1) -> np.ndarray:
         """Float64 scores of shape (draws, rows)."""
 
+    def check(self, n_features: int, n_fields: int) -> None:
+        """Raise a ValueError unless its arrays fit each other, and an encoder of so many features and fields."""
+
     def state(self) -> dict[str, Any]:
         """Arrays and plain values, with the name of the class's family under "family"."""

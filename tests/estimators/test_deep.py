@@ -312,7 +312,7 @@ def test_a_gpu_learns_what_the_cpu_does(network):
 def test_a_model_from_a_gpu_that_is_not_there_predicts_and_updates(tmp_path):
     X, y = task_for(fw.DeepFMClassifier(), 100)
     estimator = fw.DeepFMClassifier(**SMALL).fit(X, y)
-    estimator._model.settings["options"]["device"] = "cuda:99"
+    estimator._model.settings["device"] = "cuda:99"
     estimator.save(tmp_path / "model.fw")
     assert fw.load(tmp_path / "model.fw").partial_fit(X, y).score(X, y) > 0.5
 

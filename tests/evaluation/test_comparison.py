@@ -15,6 +15,7 @@ from fieldwise.evaluation.comparison import compare as comparison
 from fieldwise.evaluation.comparison.search import search
 from fieldwise.evaluation.confidence import Estimate, estimates
 from fieldwise.evaluation.outcomes import Outcomes
+from fieldwise.objectives import Binary, SquaredError
 from fieldwise.training.settings import Settings
 from fieldwise.training.solvers.sgd import solver as gradient
 
@@ -130,14 +131,15 @@ def test_the_search_finds_a_planted_optimum_and_leaves_given_settings():
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
 def test_intervals_cover_the_truth_95_times_in_100(task):
-    rng = np.random.default_rng(0)
+    rng, objective = np.random.default_rng(0), SquaredError() if task == "regression" else Binary()
 
     def drawn(n_rows):
         chances = rng.beta(2, 4, n_rows)
         targets = chances + rng.normal(size=n_rows) if task == "regression" else 1.0 * (rng.random(n_rows) < chances)
         weights, noisy = rng.uniform(0.2, 2, n_rows), np.clip(chances + rng.normal(0, 0.1, n_rows), 0.05, 0.95)
         good, bad = (
-            list(estimates(Outcomes(p.round(2) + 1e-3, targets, weights, {}), task).values()) for p in (chances, noisy)
+            list(estimates(Outcomes(p.round(2) + 1e-3, targets, weights, {}), objective).values())
+            for p in (chances, noisy)
         )
         return [*good, bad[0] - good[0]]
 
@@ -151,7 +153,7 @@ def test_intervals_cover_the_truth_95_times_in_100(task):
 def test_copies_of_a_row_in_one_group_do_not_narrow_an_interval():
     errors = np.random.default_rng(0).normal(size=30)
     once, tenfold = (
-        estimates(Outcomes(np.tile(errors, n), np.zeros(30 * n), np.ones(30 * n), {}), "regression")["mae"]
+        estimates(Outcomes(np.tile(errors, n), np.zeros(30 * n), np.ones(30 * n), {}), SquaredError())["mae"]
         for n in (1, 10)
     )
     low, high = scipy.stats.ttest_1samp(np.abs(errors), 0).confidence_interval()

@@ -35,6 +35,7 @@ def rows_of(table):
 
 def random_scorer(name, **shape):
     sizes = {"n_fields": N_FIELDS, "n_embedded": N_FIELDS, "n_factors": K, "hidden_units": [6, 4]}
+    sizes["field_aware"] = name == "torch-ffm"
     architecture, rng = Architecture(name=name, **sizes | shape), np.random.default_rng(0)
 
     def draw(*shape):

@@ -35,7 +35,9 @@ def _flag(name: str) -> tuple[str, Any, Any]:
 
 def _flags(names: Iterable[str]) -> Any:
     flags = [_flag(name) for name in names if DECLARED[name].domain.flag_type]
-    return Parameter(name="*", group="Settings")(make_dataclass("Flags", flags, frozen=True, kw_only=True))
+    made = make_dataclass("Flags", flags, frozen=True, kw_only=True)
+    made.__module__ = __name__  # Cyclopts does not look into a class that seems to be of the standard library.
+    return Parameter(name="*", group="Settings")(made)
 
 
 if TYPE_CHECKING:

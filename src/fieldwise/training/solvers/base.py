@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError, listed
+from fieldwise.errors import FieldwiseError
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.kinds import Cross
 from fieldwise.models.model import Model
@@ -96,7 +96,7 @@ class Solver(ABC):
         """Refuses settings that it cannot follow, before any data is read."""
         applicable = cls.applicable(settings)
         if unfit := [name for name in settings.given() if name not in applicable]:
-            raise FieldwiseError(f"{listed(unfit)} does not apply to {cls.title(settings)}. Remove it.")
+            raise FieldwiseError(f"{', '.join(unfit)} does not apply to {cls.title(settings)}. Remove it.")
 
     @classmethod
     def default_crosses(cls, settings: Settings, encoder: Encoder) -> dict[str, Cross]:

@@ -18,6 +18,7 @@ from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.coders.sparse import SparseCoder
 from fieldwise.features.coders.timestamps import TimestampCoder
 from fieldwise.features.feature_space import FeatureSpace
+from fieldwise.features.labelled import Labelled
 from fieldwise.features.planning import Fields, plan_kinds, sparse_coder
 from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.tables.table import Table
@@ -66,11 +67,15 @@ class Encoder(FeatureSpace):
         fields: Fields | None = None,
         exclude: Sequence[str] = (),
         n_threads: int = 1,
+        data: Labelled | None = None,
     ) -> Encoder:
-        """An encoder for the table's columns, other than `exclude`, that has yet to `learn`."""
+        """An encoder for the table's columns, other than `exclude`, that has yet to `learn`.
+
+        Given `data`, whose table it is, the target helps to tell ids from quantities.
+        """
         if table.is_sparse:
             return cls([sparse_coder(table, columns, fields)], {}, {})
-        planned, inferred = plan_kinds(table, columns, fields, exclude, n_threads)
+        planned, inferred = plan_kinds(table, columns, fields, exclude, n_threads, data)
         encoder = cls(
             [_coder(name, kind) for name, kind in planned.items() if not isinstance(kind, kinds.Cross | kinds.Ignore)],
             {name: kind for name, kind in planned.items() if isinstance(kind, kinds.Cross)},

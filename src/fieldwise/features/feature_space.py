@@ -170,7 +170,8 @@ class FeatureSpace:
                 is_unique = coder.vocabulary.size == 0 and coder.vocabulary.n_counted >= _ROWS_TO_SHOW_AN_ID
                 if is_unique and len(self.coders) > 1:
                     self.coders.remove(coder)
-                    self.left_out[coder.name] = "unique to each row"
+                    if coder.source == coder.name:  # A column's second field goes without a word.
+                        self.left_out[coder.name] = "unique to each row"
 
     def _pair_fields(self) -> None:
         plain = self.field_names

@@ -1,20 +1,32 @@
 """Decide the kind of every column, from what the user declared and what the first rows show."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features import kinds
 from fieldwise.features.coders.sparse import SparseCoder
-from fieldwise.features.inference import infer_kind
+from fieldwise.features.id_trial import outcomes_of
+from fieldwise.features.inference import Guess, infer_kind, measure_kind
+from fieldwise.features.labelled import Labelled
 from fieldwise.kernels.team import run_each
 from fieldwise.limits import MAX_FIELDS
-from fieldwise.tables.table import Table
+from fieldwise.tables.cells import Cells, canonical
+from fieldwise.tables.table import Batch, Table
+from fieldwise.tables.times import format_of
 
 Fields = Sequence[Any] | Mapping[str, Sequence[Any]]
+_DECLARED_TYPES: dict[str | None, kinds.Kind] = {
+    "token": kinds.Categorical(),
+    "token_seq": kinds.MultiValued(separator=" "),
+    "float_seq": kinds.Vector(separator=" "),
+}
 
 
 def _groups(fields: Fields, columns: Sequence[Any]) -> dict[str, list[Any]]:
@@ -58,16 +70,76 @@ def _columns_taken(name: str, kind: kinds.Kind) -> list[str]:
     return [*(source if isinstance(source, tuple) else [name]), *weights]
 
 
-def _infer(table: Table, names: list[str], n_threads: int) -> dict[str, kinds.Kind]:
+def _distinct(batch: Batch, *names: str) -> int:
+    return pl.DataFrame({name: batch.columns[name] for name in names}).n_unique()
+
+
+def _is_attribute(batch: Batch, name: str, ids: list[str], rivals: list[str]) -> bool:
+    """Says whether a column follows from an id, as a user's age does. Its values then only echo the id's effects.
+
+    `rivals` are other columns that only the target marks as ids. Of two that follow from each other, neither yields.
+    """
+    n_values = _distinct(batch, name)
+    for other in [*ids, *rivals]:
+        n_ids = _distinct(batch, other)
+        if n_values + (other in rivals) <= n_ids <= len(batch) / 2 and _distinct(batch, name, other) == n_ids:
+            return True
+    return False
+
+
+def _guess(table: Table, outcomes: np.ndarray | None, cells: Cells) -> Guess | None:
+    declared = table.types.get(cells.series.name)
+    if declared in _DECLARED_TYPES:
+        return Guess(_DECLARED_TYPES[declared])
+    if declared == "float":
+        return Guess(measure_kind(cells))
+    return infer_kind(cells, table.is_named, outcomes)
+
+
+def _guesses(
+    table: Table, names: list[str], declared_ids: list[str], data: Labelled | None, n_threads: int
+) -> dict[str, Guess]:
     """Each column is judged on the first batch in which it has a value."""
-    found: dict[str, kinds.Kind] = {}
-    for batch in table.batches(names) if names else ():
-        pending = [batch.cells(name) for name in names if name not in found]
-        guesses = run_each(lambda cells: infer_kind(cells, table.is_named), pending, n_threads)
-        found |= {cells.series.name: kind for cells, kind in zip(pending, guesses, strict=True) if kind}
+    found: dict[str, Guess] = {}
+    read = list(dict.fromkeys([*names, *declared_ids, *(data.columns if data else ())]))
+    for batch in table.batches(read) if names else ():
+        pending = [name for name in names if name not in found]
+        guess = partial(_guess, table, outcomes_of(batch, data) if data else None)
+        guesses = zip(pending, run_each(guess, [batch.cells(name) for name in pending], n_threads), strict=True)
+        new = {name: guess for name, guess in guesses if guess}
+        found |= new
+        ids = [name for name, guess in found.items() if guess.kind == kinds.Categorical() and not guess.otherwise]
+        tried = {name: guess.otherwise for name, guess in new.items() if guess.otherwise}
+        for name, otherwise in tried.items():
+            if _is_attribute(batch, name, [*declared_ids, *ids], list(tried)):
+                found[name] = Guess(otherwise)
         if len(found) == len(names):
             break
-    return {name: found.get(name, kinds.Categorical()) for name in names}
+    return {name: found.get(name, Guess(kinds.Categorical())) for name in names}
+
+
+def _fields_of(guesses: dict[str, Guess], taken: Collection[str]) -> dict[str, kinds.Kind]:
+    """Gives each column a field of its name, and a second one where it is used both ways."""
+    fields = {name: guess.kind for name, guess in guesses.items()}
+    for name, guess in guesses.items():
+        second = f"{name}.bins" if isinstance(guess.second, kinds.Binned) else f"{name}.id"
+        if guess.second and second not in taken:
+            fields[second] = replace(guess.second, source=name)  # type: ignore[call-arg]
+    return fields
+
+
+def _with_digit_formats(table: Table, declared: dict[str, kinds.Kind]) -> dict[str, kinds.Kind]:
+    """Gives a format to each declared time that is written as digits, such as 20240315."""
+    pending = {name: kind for name, kind in declared.items() if isinstance(kind, kinds.Timestamp) and not kind.format}
+    found = dict(declared)
+    for batch in table.batches(list({kind.source or name: 0 for name, kind in pending.items()})) if pending else ():
+        for name, kind in list(pending.items()):
+            cells = batch.cells(kind.source or name)
+            if (canonical(cells.texts()) != "").any():
+                found[name] = replace(pending.pop(name), format=format_of(cells))
+        if not pending:
+            break
+    return found
 
 
 def _alphabetical(name: str) -> tuple[str, str]:
@@ -76,9 +148,14 @@ def _alphabetical(name: str) -> tuple[str, str]:
 
 
 def plan_kinds(
-    table: Table, columns: Mapping[str, Any] | None, fields: Fields | None, exclude: Sequence[str], n_threads: int
+    table: Table,
+    columns: Mapping[str, Any] | None,
+    fields: Fields | None,
+    exclude: Sequence[str],
+    n_threads: int,
+    data: Labelled | None = None,
 ) -> tuple[dict[str, kinds.Kind], set[str]]:
-    """Every field's kind, and the names of those that were inferred.
+    """Every field's kind, and the names of those that were inferred, with the help of `data`'s target if given.
 
     Fields are in order of name, so that the order of a table's columns does not change its model.
     """
@@ -91,6 +168,8 @@ def plan_kinds(
     if clash := [name for name in declared_columns if name in available and name not in taken]:
         raise FieldwiseError(f"{listed(clash)} already names a column. Give the derived field another name.")
     table.match([name for name, kind in declared.items() if isinstance(kind, kinds.Ignore)])
-    inferred = _infer(table, [name for name in available if name not in taken], n_threads)
-    every = declared | inferred
+    ids = [kind.source or name for name, kind in declared.items() if isinstance(kind, kinds.Categorical)]
+    guesses = _guesses(table, [name for name in available if name not in taken], ids, data, n_threads)
+    inferred = _fields_of(guesses, {*table.names, *declared})
+    every = _with_digit_formats(table, declared) | inferred
     return {name: every[name] for name in sorted(every, key=_alphabetical)}, set(inferred)

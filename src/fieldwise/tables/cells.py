@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from uuid import UUID
 
 import numpy as np
 import polars as pl
@@ -13,6 +14,9 @@ from fieldwise.errors import FieldwiseError, quoted
 MISSING_MARKERS = ["", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n"]
 BOOLEANS = ["true", "false"]
 _LARGEST = float(np.finfo(np.float32).max)
+_GROUP_MARK = r"[ \u00a0\u2009\u202f'’]"  # Unlike a point or a comma, these can only group thousands.
+_GROUPED = rf"^[-+]?[1-9]\d{{0,2}}({_GROUP_MARK}\d{{3}})+([.,]\d+)?$"
+_DECIMAL_COMMA = r"^[-+]?(\d+,(\d\d?|\d{4,})|(0|\d{4,}),\d+)$"  # any but 1,234, where it may group thousands
 
 
 _STRIPPED = pl.first().str.strip_chars()
@@ -30,6 +34,14 @@ _CANONICAL = (
 def canonical(texts: pl.Series) -> pl.Series:
     """One spelling for each id: no outer spaces, 7 for 7.0, lower-case booleans, and "" for what is missing."""
     return texts.to_frame().select_seq(_CANONICAL).to_series()
+
+
+def text_of_bytes(value: bytes) -> str:
+    """Bytes are their UTF-8 text. Any others are written in hexadecimal, and 16 of them as a UUID is."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return str(UUID(bytes=value)) if len(value) == 16 else value.hex()
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,10 @@ class Cells:
             whole = series.cast(pl.Int128, strict=False)
             spelled = pl.when(whole.cast(series.dtype) == series).then(whole.cast(pl.String))
             series = pl.select(spelled.otherwise(series.cast(pl.String))).to_series()
+        elif series.dtype == pl.Binary:
+            distinct = series.drop_nulls().unique()
+            spelled = pl.Series([text_of_bytes(value) for value in distinct], dtype=pl.String)
+            series = series.replace_strict(distinct, spelled, default=None, return_dtype=pl.String)
         elif series.dtype == pl.Duration:
             series = series.dt.total_microseconds()
         series = series if series.dtype == pl.String else series.cast(pl.String)
@@ -85,7 +101,10 @@ class Cells:
         retry = np.flatnonzero(np.isnan(numbers) & (texts != "").to_numpy())
         if len(retry):
             cleaned = canonical(texts.gather(retry)).replace({"true": "1", "false": "0"})
-            numbers[retry] = cleaned.str.replace("−", "-").cast(pl.Float64, strict=False).to_numpy()
+            cleaned = cleaned.str.replace("−", "-")
+            is_clear = cleaned.str.contains(f"{_GROUPED}|{_DECIMAL_COMMA}")
+            bare = cleaned.str.replace_all(_GROUP_MARK, "").str.replace(",", ".", literal=True)
+            numbers[retry] = bare.zip_with(is_clear, cleaned).cast(pl.Float64, strict=False).to_numpy()
             unreadable[retry] = np.isnan(numbers[retry]) & (cleaned != "").to_numpy()
         return numbers, unreadable
 

@@ -50,7 +50,9 @@ class Backend:
 
     def plan(self, data: Labelled, settings: Settings) -> Encoder:
         """Decides the kind of each column, and gives an encoder that has yet to learn."""
-        encoder = Encoder.plan(data.table, settings.columns, settings.fields, data.not_features, settings.n_threads)
+        encoder = Encoder.plan(
+            data.table, settings.columns, settings.fields, data.not_features, settings.n_threads, data
+        )
         if search.is_open(settings):
             encoder.redeclare(choose_number_kinds(encoder, data, settings))
         return encoder

@@ -12,8 +12,9 @@ from fieldwise.features import kinds
 from fieldwise.features.coders.base import MISSING, Coder, K
 from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows
-from fieldwise.tables.lists import items_of, row_offsets
+from fieldwise.tables.lists import row_offsets
 from fieldwise.tables.table import Batch
+from fieldwise.tables.vectors import Components, components_of
 
 LINEAR_RANGE = 3.0  # Scaled numbers grow logarithmically beyond this, which 99.7% of a normal column stay within.
 _MOST_DEFAULT_BINS = 64  # With more, a sample of 65,536 would leave each edge to fewer than 1,000 values.
@@ -183,24 +184,21 @@ class VectorCoder(Coder[kinds.Vector]):
     def sources(self) -> list[str]:
         return [self.source] if isinstance(self.source, str) else list(self.source)
 
-    def _matrix(self, batch: Batch) -> np.ndarray:
-        if not isinstance(self.source, str):
-            self._length = len(self.sources)
-            return np.column_stack([batch.cells(name).numbers() for name in self.sources])
+    def _components(self, batch: Batch) -> Components:
         cells = batch.cells(self.source)
-        rows, items = items_of(cells, self.kind.separator)
-        lengths = np.bincount(rows, minlength=len(batch))
+        found = components_of(cells, self.kind.separator)
+        lengths = found.lengths
         self._length = self._length or int(lengths[np.argmax(lengths > 0)])
         cells.reject(
             (lengths > 0) & (lengths != self._length), f"is not a vector of {self._length} numbers like the rest."
         )
-        matrix = np.zeros((len(batch), self._length))
-        matrix[lengths > 0] = items.numbers().reshape(np.count_nonzero(lengths), self._length)
-        return matrix
+        return found
 
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
-        if not self._length:
-            self._matrix(batch)
+        if not isinstance(self.source, str):
+            self._length = len(self.sources)
+        elif not self._length:
+            self._components(batch)
 
     def merge(self, other: Self) -> None:
         self._length = self._length or other._length
@@ -210,7 +208,11 @@ class VectorCoder(Coder[kinds.Vector]):
         return moved
 
     def encode(self, batch: Batch) -> Rows:
-        return self.encode_matrix(self._matrix(batch))
+        if not isinstance(self.source, str):
+            return self.encode_matrix(np.column_stack([batch.cells(name).numbers() for name in self.sources]))
+        _, rows, positions, numbers = self._components(batch)
+        kept = np.flatnonzero((np.nan_to_num(numbers) != 0) & (positions < self.size))
+        return Rows.of(positions[kept], numbers[kept], row_offsets(rows[kept], len(batch)))
 
     def encode_matrix(self, matrix: np.ndarray) -> Rows:
         matrix = np.nan_to_num(matrix[:, : self.size])

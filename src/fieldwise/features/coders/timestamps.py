@@ -12,7 +12,7 @@ from fieldwise.features.coders.numbers import Sample, SampledCoder, bin_names, b
 from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows, offsets_of
 from fieldwise.tables.table import Batch
-from fieldwise.tables.times import day_comes_first, seconds_of
+from fieldwise.tables.times import day_comes_first, least_unit_of, seconds_of
 
 _DAY = 86_400
 _WEEKDAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
@@ -27,6 +27,7 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
     """Each part is a field whose last feature marks a missing time. Times past the last record count as it."""
 
     day_first: bool | None = None
+    least_unit: float | None = None  # 1000 for milliseconds that come so near 1970 as to look like seconds
 
     @property
     def field_names(self) -> list[str]:
@@ -35,20 +36,24 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         if self.day_first is None:
             self.day_first = day_comes_first(batch.cells(self.source))
+        if self.least_unit is None and not self.kind.format:
+            self.least_unit = least_unit_of(batch.cells(self.source))
         super().observe(batch, policy)
 
     def merge(self, other: Self) -> None:
         if self.day_first is None:
             self.day_first = other.day_first
+        self.least_unit = max(self.least_unit or 1, other.least_unit or 1)
         super().merge(other)
 
     def numbers(self, batch: Batch) -> np.ndarray:
         day_first = self.day_first if self.kind.day_first is None else self.kind.day_first
-        return seconds_of(batch.cells(self.source), self.kind.format, day_first)
+        return seconds_of(batch.cells(self.source), self.kind.format, day_first, self.least_unit or 1)
 
     def summarize(self, sample: Sample) -> dict[str, Any]:
         span = [sample.least, sample.most] if sample.n_seen else [0.0, 0.0]
-        return {"span": np.array(span), "edges": sample.quantile_edges(None), "day_first": self.day_first}
+        reading = {"day_first": self.day_first, "least_unit": self.least_unit or 1.0}
+        return {"span": np.array(span), "edges": sample.quantile_edges(None)} | reading
 
     def _labels(self, part: str) -> list[Any]:
         if part == "elapsed":
@@ -90,9 +95,10 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
         return f"{', '.join(self.kind.parts)}; {first} to {last}"
 
     def state(self) -> dict[str, Any]:
-        return {"span": self.span, "edges": self.edges, "day_first": self.day_first}
+        return {"span": self.span, "edges": self.edges, "day_first": self.day_first, "least_unit": self.least_unit}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.span, self.edges, self.day_first = state["span"], state["edges"], state["day_first"]
+        self.least_unit = state.get("least_unit", 1.0)
         self.starts = offsets_of(np.array([len(self._labels(part)) + 1 for part in self.kind.parts]))
         self.size = int(self.starts[-1])

@@ -70,14 +70,13 @@ def _loss(folds: list[Problem], fields: np.ndarray, settings: Settings) -> float
 def choose_number_kinds(encoder: Encoder, data: Labelled, given: Settings) -> dict[str, kinds.Kind]:
     """New kinds for the inferred number columns of an encoder that has yet to learn."""
     planned = encoder.kinds()
-    numbers = [
-        n for n, kind in planned.items() if n in encoder.inferred and isinstance(kind, kinds.Numeric | kinds.Binned)
-    ]
+    inferred = {name: kind for name, kind in planned.items() if name in encoder.inferred}
+    numbers = [n for n, kind in inferred.items() if isinstance(kind, kinds.Numeric | kinds.Binned) and not kind.source]
     others = {n: kind for n, kind in planned.items() if type(kind) is kinds.Categorical and not kind.hash_size}
-    others = {name: kind for name, kind in others.items() if not kind.source}
+    others = {name: kind for name, kind in others.items() if kind.source in (None, *numbers)}
     if not numbers:
         return {}
-    head, n_rows = _head(data, [*numbers, *others])
+    head, n_rows = _head(data, [*numbers, *(name for name, kind in others.items() if not kind.source)])
     treatments = _treatments(head[0], numbers) if n_rows >= _FEWEST_ROWS else [{}]
     if not treatments[0]:
         return {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import rich.progress
 from rich.console import Console
@@ -13,6 +13,7 @@ from rich.text import Text
 
 from fieldwise.errors import printable
 from fieldwise.features.encoder import Encoder
+from fieldwise.streams import Expendable
 from fieldwise.training.progress import Progress
 
 _MOST_COLUMNS_SHOWN = 60
@@ -55,7 +56,7 @@ class ConsoleProgress(Progress):
     """On stderr. The bar shows only on a terminal, and only inside a `with` block."""
 
     def __init__(self) -> None:
-        self.console = console_on(sys.stderr)
+        self.console = console_on(cast(IO[str], Expendable(sys.stderr)))
         parts = rich.progress.TextColumn("{task.description}", markup=False), rich.progress.BarColumn()
         rows = rich.progress.TextColumn("{task.completed:,} rows"), rich.progress.TimeRemainingColumn()
         self._bar = rich.progress.Progress(

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -102,8 +103,9 @@ def test_a_killed_run_goes_on_to_the_same_bits(cli, tmp_path, model, valid, fata
 
 def test_a_checkpoint_of_other_rows_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
-    monkeypatch.setattr(checkpoints, "discard", lambda path: None)
-    model = fw.FMRegressor(**QUICK, checkpoint=tmp_path / "run").fit(clicks(100), "score")
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "removed_on_success", nullcontext)
+        model = fw.FMRegressor(**QUICK, checkpoint=tmp_path / "run").fit(clicks(100), "score")
     with pytest.warns(fw.FieldwiseWarning, match="other data or settings"):
         model.fit(clicks(100, seed=1), "score")
     np.testing.assert_array_equal(model.coef_, fw.FMRegressor(**QUICK).fit(clicks(100, seed=1), "score").coef_)

@@ -11,6 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from fieldwise._version import __version__
 from fieldwise.errors import FieldwiseError, printable
+from fieldwise.streams import prepare_standard_streams
 
 # Each is the function `run` of its module, which is imported only when the command is used.
 _COMMANDS = {
@@ -78,6 +79,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> None:
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
+    prepare_standard_streams()
+    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and 0 < int(limit) < (os.cpu_count() or 1):
+        os.environ.setdefault("POLARS_MAX_THREADS", limit)  # Polars reads only its own, when it is imported.
     status = run()
     gc.freeze()  # Nor is there a point in collecting them at exit.
     sys.exit(status)

@@ -10,11 +10,13 @@ from rich.filesize import decimal
 
 from fieldwise.cli import config as configs
 from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, check_output, given
+from fieldwise.cli.saving import save_trained
 from fieldwise.cli.settings import CompareFlags, values_of
 from fieldwise.console import ConsoleProgress, console_on, plain, table_of
 from fieldwise.evaluation.comparison.compare import compare
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.layout import Layout
+from fieldwise.training.inputs import files_in_settings
 
 
 def _interval(line: dict[str, Any], name: str) -> str:
@@ -89,14 +91,14 @@ def run(
     """
     chosen = configs.read_config(config) if config else {}
     chosen |= given({"target": target, "weight": weight, "trials": trials}) | values_of(flags)
-    check_output(output, [*files, *filter(None, [test, config])])
+    check_output(output, [*files, *filter(None, [test, config]), *files_in_settings(chosen)])
     settings, how = configs.picked(chosen, configs.SETTINGS), configs.picked(chosen, configs.READING)
     data = Labelled.of(reading.files(files, how), chosen.get("target"), chosen.get("weight"), chosen.get("trials"))
     held_out = data.companion(Layout.of(data).open(reading.files([test], how))) if test else None
     with ConsoleProgress() as progress:
         table, best = compare(data, settings, held_out, models, tune, progress, bool(output))
     if output:
-        best.save(output)
+        save_trained(best, output)
     if json:
         print(dumps(table.to_dicts()))
     else:

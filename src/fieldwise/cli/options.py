@@ -1,5 +1,8 @@
 """Flags that several commands share."""
 
+import os
+import stat
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,9 +11,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from fieldwise.errors import FieldwiseError
-from fieldwise.files import check_writable
-from fieldwise.tables.paths import find_files
-from fieldwise.tables.sources import Files
+from fieldwise.files import check_not_an_input, check_writable
+from fieldwise.tables.sources import Files, paths_of
 
 Output = Annotated[Path, Parameter(name=("--output", "-o"))]
 OptionalOutput = Annotated[Path | None, Parameter(name=("--output", "-o"))]
@@ -46,7 +48,19 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 def check_output(output: Path | None, inputs: Sequence[str | Path]) -> None:
     """Check, before any work, that the output can be written, and would not replace an input."""
     if output is None:
+        _check_stdout(inputs)
         return
     check_writable(output)
-    if output.is_file() and any(output.samefile(found.path) for found in find_files(inputs)):
-        raise FieldwiseError(f"{output} is also an input, which would be lost. Choose another output.")
+    if output.expanduser().is_file():
+        check_not_an_input(output, paths_of(list(inputs)))
+
+
+def _check_stdout(inputs: Sequence[str | Path]) -> None:
+    """Refuse `>> rows.csv`, which would have a command read its own output."""
+    try:
+        status = os.fstat(sys.stdout.fileno())
+        paths = paths_of(list(inputs)) if stat.S_ISREG(status.st_mode) else []
+    except (OSError, FieldwiseError):  # stdout has no descriptor; or an input is absent, which its reader will say.
+        return
+    if read := [path for path in paths if os.path.samestat(status, path.stat())]:
+        raise FieldwiseError(f"stdout goes to {read[0]}, which is also an input. Choose another output.")

@@ -5,13 +5,17 @@ from pathlib import Path
 
 from fieldwise.cli import config as configs
 from fieldwise.cli.options import DEFAULT_READING, Output, Reading, check_output, given
+from fieldwise.cli.saving import save_trained
 from fieldwise.cli.settings import TrainFlags, values_of
 from fieldwise.cli.summary import print_summary
 from fieldwise.console import ConsoleProgress
 from fieldwise.distributed.dispatch import fit_anywhere
+from fieldwise.errors import FieldwiseError
 from fieldwise.features.labelled import Labelled
+from fieldwise.files import is_same_file, is_stream
 from fieldwise.models.layout import Layout
 from fieldwise.training import checkpoints, fit, registry
+from fieldwise.training.inputs import files_in_settings
 
 
 def run(
@@ -32,7 +36,7 @@ def run(
     Parameters
     ----------
     files
-        CSV, TSV, Parquet, libsvm or libffm files, or globs. Text may be gzipped.
+        CSV, JSON Lines, Parquet, libsvm or libffm files, folders or globs. Text may be compressed.
     output
         The model file to write.
     target
@@ -47,16 +51,19 @@ def run(
         A TOML file of settings and column kinds. Flags take precedence.
     """
     started = time.perf_counter()
-    chosen = {"checkpoint": f"{output}.checkpoint"} | (configs.read_config(config) if config else {})
+    chosen = {} if is_stream(output) else {"checkpoint": f"{output}.checkpoint"}
+    chosen |= configs.read_config(config) if config else {}
     chosen |= given({"target": target, "weight": weight, "trials": trials}) | values_of(flags)
-    check_output(output, [*files, *filter(None, [valid, config])])
+    check_output(output, [*files, *filter(None, [valid, config]), *files_in_settings(chosen)])
+    if "checkpoint" in chosen and is_same_file(Path(chosen["checkpoint"]), output):
+        raise FieldwiseError(f"{output} cannot be both the output and the checkpoint. Name another checkpoint.")
     settings = fit.checked(registry.settings_from(configs.picked(chosen, configs.SETTINGS)))
     how = configs.picked(chosen, configs.READING)
     target, weight, trials = map(chosen.get, configs.ROLES)
     data = Labelled.of(reading.files(files, how), target, weight, trials, settings.implied_target)
     held_out = data.companion(Layout.of(data).open(reading.files([valid], how))) if valid else None
-    with ConsoleProgress() as progress:
+    with ConsoleProgress() as progress, checkpoints.removed_on_success(settings.checkpoint):
         fitted = fit_anywhere(data, settings, held_out, progress)
-        fitted.save(output)
-    checkpoints.discard(Path(chosen["checkpoint"]))
-    print_summary(fitted, output, time.perf_counter() - started)
+        save_trained(fitted, output)
+    if not is_stream(output):  # The summary would follow the model into /dev/stdout.
+        print_summary(fitted, output, time.perf_counter() - started)

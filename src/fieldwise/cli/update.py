@@ -1,11 +1,15 @@
 """fieldwise update."""
 
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
+from fieldwise.cli.saving import save_trained
 from fieldwise.console import ConsoleProgress
+from fieldwise.files import exclusive, is_same_file
 from fieldwise.models.model import Model
+from fieldwise.models.origin import Origin
 from fieldwise.training import fit
 
 
@@ -33,7 +37,7 @@ def run(
     files
         The new rows.
     output
-        The model file to write. It may be MODEL itself.
+        The model file to write. It may be MODEL itself; such updates wait for each other.
     target
         The column to predict; by default as in training.
     weight
@@ -49,13 +53,17 @@ def run(
     """
     started = time.perf_counter()
     check_output(output, files)
-    old = Model.load(model)
-    data = old.labelled(reading.files(files), target, weight or old.target.weight, trials)
-    with ConsoleProgress() as progress:
+    progress, waiting = ConsoleProgress(), f"Waiting for another update of {model} to end."
+    turn = (
+        exclusive(model.expanduser(), lambda: progress.note(waiting)) if is_same_file(model, output) else nullcontext()
+    )
+    with progress, turn:
+        origin, old = Origin.of(model), Model.load(model)
+        data = old.labelled(reading.files(files), target, weight or old.target.weight, trials)
         new = fit.update(
             old, data, forget_after, progress, max_epochs=epochs, learning_rate=learning_rate, n_jobs=threads
         )
-        new.save(output)
+        save_trained(new, output, origin)
         progress.note(
             f"Learnt from {new.summary['n_rows'] - old.summary['n_rows']:,} rows: "
             f"{old.encoder.n_features:,} features became {new.encoder.n_features:,}. "

@@ -19,10 +19,13 @@ from fieldwise.estimators.inputs import flat_targets, other_rows
 from fieldwise.features.kinds import kinds_from
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
+from fieldwise.files import check_not_an_input, exclusive, is_same_file
 from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
+from fieldwise.models.origin import Origin
 from fieldwise.serving.scoring import score_if_records
 from fieldwise.training import checkpoints, fit
+from fieldwise.training.inputs import files_read
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import Settings
 
@@ -35,6 +38,9 @@ class Estimator(BaseEstimator):
     _model_name: ClassVar[str]
     _task: ClassVar[str]
     _fitted: Model
+    _inputs: frozenset[Path] = frozenset()  # the files that it learnt from, which no output may replace
+    _origin: Origin | None = None  # the file that it was loaded from
+    _is_updated = False  # since it was read from that file, or written to it
     n_jobs: int | None
     verbose: bool
 
@@ -50,16 +56,16 @@ class Estimator(BaseEstimator):
 
     def _keep(self, model: Model) -> Self:
         self._fitted = model
-        if checkpoint := getattr(self, "checkpoint", None):
-            checkpoints.discard(Path(checkpoint))
         return self
 
     def _fit(self, X: Any, y: Any, weights: Any, trials: Any, eval_set: Any) -> Self:
         settings = self._settings()
         data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target)
         valid = None if eval_set is None else other_rows(eval_set, "eval_set", data)
-        with self._progress() as progress:
-            return self._keep(fit_anywhere(data, settings, valid, progress))
+        with self._progress() as progress, checkpoints.removed_on_success(settings.checkpoint):
+            self._keep(fit_anywhere(data, settings, valid, progress))
+        self._inputs, self._origin = files_read(vars(settings), data, valid), None
+        return self
 
     def _partial_fit(
         self, X: Any, y: Any, weights: Any, trials: Any, forget_after: int | None, target: Target | None = None
@@ -73,6 +79,8 @@ class Estimator(BaseEstimator):
                 settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None)
                 data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target)
                 self._fitted = fit.fit(data, settings, None, progress, target)
+                self._inputs = files_read(vars(settings))
+        self._inputs, self._is_updated = self._inputs | files_read({}, data), True
         return self
 
     @classmethod
@@ -117,9 +125,17 @@ class Estimator(BaseEstimator):
         Parameters
         ----------
         path : str or path
-            The file to write. One that is there is replaced only once the new one is whole.
+            The file to write. One that is there is replaced only once the new one is whole. It cannot be a file
+            that the model learnt from, nor, after `partial_fit`, its own file if another model was saved there since.
         """
-        self._model.save(path)
+        model, path = self._model, Path(path).expanduser()
+        check_not_an_input(path, self._inputs)
+        with exclusive(path):
+            if self._origin and self._is_updated:
+                self._origin.check_unchanged(path)
+            model.save(path)
+            if self._origin and is_same_file(path, self._origin.path):
+                self._origin, self._is_updated = Origin.of(path), False
 
     def encode(self, X: Any) -> pl.DataFrame:
         """Show the entries that the model sees.

@@ -14,6 +14,7 @@ from fieldwise.estimators.inputs import flat_targets, other_rows
 from fieldwise.estimators.loading import estimator_of
 from fieldwise.evaluation.comparison import compare as comparison
 from fieldwise.features.labelled import Labelled
+from fieldwise.training.inputs import files_read
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import DECLARED
 
@@ -80,4 +81,6 @@ def compare(
     test = None if test_set is None else other_rows(test_set, "test_set", data)
     with ConsoleProgress() if verbose else nullcontext(QUIET) as progress:
         table, model = comparison.compare(data, parameters, test, models, tune, progress)
-    return Comparison(table, estimator_of(model).set_params(n_jobs=parameters.get("n_jobs")))
+    best = estimator_of(model).set_params(n_jobs=parameters.get("n_jobs"))
+    best._inputs = files_read(parameters, data, test)
+    return Comparison(table, best)

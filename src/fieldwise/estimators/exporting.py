@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fieldwise.estimators.base import Estimator
+from fieldwise.files import check_not_an_input
 from fieldwise.interop.exporting import Format, export
 from fieldwise.limits import thread_count
 
@@ -27,4 +28,5 @@ class Exports(Estimator):
         format : {"onnx", "embeddings", "libsvm", "libffm"}, default=None
             What to write. By default the ending of `path` decides.
         """
+        check_not_an_input(path, [*self._inputs, *([self._origin.path] if self._origin else [])])
         export(self._model, Path(path), X, y, format, thread_count(self.n_jobs))

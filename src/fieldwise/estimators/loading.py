@@ -6,6 +6,7 @@ from typing import Any
 import fieldwise
 from fieldwise.errors import FieldwiseError
 from fieldwise.models.model import Model
+from fieldwise.models.origin import Origin
 from fieldwise.training import registry
 
 _NAME_ENDINGS = {"classification": "Classifier", "regression": "Regressor", "ranking": "Ranker"}
@@ -43,4 +44,6 @@ def load(path: str | os.PathLike[str], *, network: Any = None) -> Any:
     >>> fw.load("cities.fw")
     FMRegressor(n_factors=4)
     """
-    return estimator_of(Model.load(path), network)
+    origin, estimator = Origin.of(path), estimator_of(Model.load(path), network)
+    estimator._origin = origin
+    return estimator

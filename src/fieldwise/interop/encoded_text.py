@@ -1,6 +1,5 @@
 """Rows as a model encodes them, in libsvm or libffm text."""
 
-import gzip
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,12 @@ import numpy as np
 import polars as pl
 
 from fieldwise.errors import quoted, warn
-from fieldwise.files import replacing
+from fieldwise.files import writing
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows
 from fieldwise.tables.lists import row_offsets
 from fieldwise.tables.table import Batch
+from fieldwise.tables.text import compressing
 
 _ENTRIES_AT_ONCE = 2**20
 
@@ -56,8 +56,7 @@ def _lines(rows: Rows, labels: np.ndarray, with_fields: bool) -> bytes:
 
 
 def write_rows(model: Model, path: Path, data: Any, y: Any, with_fields: bool, n_threads: int) -> None:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with replacing(path) as unfinished, opener(unfinished, "wb") as file:
+    with writing(path) as plain, compressing(plain, path) as file:
         for batch, labels in _labelled(model, data, y):
             encoded = model.encoder.encode(batch, n_threads)
             for start, stop in encoded.spans(_ENTRIES_AT_ONCE):

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -45,6 +46,16 @@ def _sources_digest(module: str) -> bytes:
     return digest.digest()
 
 
+def _ignoring_a_full_disk(save: Callable[..., None]) -> Callable[..., None]:
+    """A kernel that cannot be cached still runs."""
+
+    def save_if_possible(*arguments: Any) -> None:
+        with suppress(OSError):
+            save(*arguments)
+
+    return save_if_possible
+
+
 def kernel(function: Compiled) -> Compiled:
     """Compiles a function that is called from Python. It cannot allocate, and so counts no references."""
     options = {"nogil": True, "error_model": "numpy", "_nrt": False}
@@ -52,6 +63,7 @@ def kernel(function: Compiled) -> Compiled:
         compiled = numba.njit(cache=True, **options)(function)
         # Numba stamps a cache with the kernel's own file, and so would miss a change in a helper from another.
         compiled._cache._cache_file._source_stamp = _sources_digest(function.__module__)
+        compiled._cache.save_overload = _ignoring_a_full_disk(compiled._cache.save_overload)
     except (RuntimeError, OSError):  # With no writable cache folder or no source, compile once per process.
         return numba.njit(**options)(function)
     return compiled

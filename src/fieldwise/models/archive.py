@@ -46,6 +46,23 @@ def _checksum(file: BinaryIO) -> tuple[int, bytes, bytes] | None:
     return found.start(1), found[1], digest.hexdigest().encode()
 
 
+def stated_checksum(path: Path) -> bytes | None:
+    """Give the checksum that a file states, which tells its content from any other; None if it is no such file."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        found = _CHECKSUM.search(file.read(_HEAD_LENGTH))
+    return found[1] if found else None
+
+
+def holds(path: Path, content: str) -> bool:
+    """Tell from its first bytes whether a file was written with that `content`."""
+    if stated_checksum(path) is None:
+        return False
+    with path.open("rb") as file:
+        return rb"\"%s\": {" % content.encode() in file.read(_HEAD_LENGTH)
+
+
 def write(path: str | os.PathLike[str], content: str, state: dict[str, Any]) -> None:
     """`content` says what the file holds: "model" or "checkpoint"."""
     tensors: dict[str, np.ndarray] = {}
@@ -65,6 +82,13 @@ def write(path: str | os.PathLike[str], content: str, state: dict[str, Any]) -> 
 
 def read(path: str | os.PathLike[str], content: str) -> dict[str, Any]:
     path = Path(path).expanduser()
+    try:
+        return _read(path, content)
+    except (KeyError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+        raise FieldwiseError(f"{path} is not laid out as a fieldwise file ({error!r}). Save it again.") from None
+
+
+def _read(path: Path, content: str) -> dict[str, Any]:
     with path.open("rb") as file:
         checksum, identity = _checksum(file), os.fstat(file.fileno())
         if checksum is None:

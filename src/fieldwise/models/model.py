@@ -15,6 +15,7 @@ from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.models import archive
+from fieldwise.models.consistency import background_from, check_optimizer, check_posterior
 from fieldwise.models.layout import Layout
 from fieldwise.models.migrations import migrated
 from fieldwise.models.scorer import Scorer
@@ -105,16 +106,20 @@ class Model:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Model:
         state = migrated(state)
+        encoder = Encoder.from_state(state["encoder"])
+        sizes = encoder.n_features, len(encoder.field_names)
         parts: dict[str, Any] = {
-            "encoder": Encoder.from_state(state["encoder"]),
+            "encoder": encoder,
             "layout": Layout(**state["layout"]),
             "target": Target.from_state(state["target"]),
             "scorer": scorer_from(state["scorer"]),
             "link": Link(**state["link"]),
-            "background": state["background"] and Rows.of(**state["background"]),
+            "background": state["background"] and background_from(state["background"], *sizes),
         }
         model = cls(**state | parts)
-        model.scorer.check(model.encoder.n_features, len(model.encoder.field_names))
+        model.scorer.check(*sizes)
+        check_optimizer(model.optimizer, model.scorer)
+        check_posterior(model.extras, encoder.updates, *sizes)
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -130,5 +135,5 @@ class Model:
             return cls.from_state(state)
         except FieldwiseError:
             raise
-        except (LookupError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise FieldwiseError(f"{path} does not hold a model that this version can use ({error!r}).") from error

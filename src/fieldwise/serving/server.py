@@ -13,6 +13,8 @@ from fieldwise.errors import FieldwiseError, warn
 from fieldwise.serving.app import create_app
 from fieldwise.serving.live import LiveModel
 
+_SECONDS_TO_FINISH = 8  # within the 10 after which Docker follows SIGTERM with SIGKILL
+
 
 def listen(host: str, port: int) -> socket.socket:
     try:
@@ -27,8 +29,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def run_app(app: FastAPI, listener: socket.socket) -> None:
-    """Serve until SIGINT or SIGTERM; requests under way are then finished."""
-    config = uvicorn.Config(app, log_level="warning", access_log=False, proxy_headers=False)
+    """Serve until SIGINT or SIGTERM; requests under way then have some seconds to finish."""
+    config = uvicorn.Config(
+        app, log_level="warning", access_log=False, proxy_headers=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH
+    )
     uvicorn.Server(config).run([listener])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -20,6 +21,10 @@ class Chain(View):
         for table in tables:
             if table.is_sparse != self.is_sparse:
                 raise FieldwiseError(f"{self.label} and {table.label} are of different formats. Convert one.")
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for table in self.tables for path in table.paths]
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         for table in self.tables:

@@ -23,6 +23,10 @@ class FileTable(Table):
         self.path, self.label = path, str(path)
         self._first_version: tuple[int, ...] | None = None
 
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path]
+
     @abstractmethod
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]: ...
 

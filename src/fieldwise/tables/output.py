@@ -1,6 +1,5 @@
 """Write result tables, a frame at a time."""
 
-import gzip
 import os
 import sys
 import tempfile
@@ -10,7 +9,10 @@ from typing import IO
 
 import polars as pl
 
-from fieldwise.files import replacing
+from fieldwise.errors import printable
+from fieldwise.files import replacing, writing
+from fieldwise.tables.paths import suffix_of
+from fieldwise.tables.text import compressing
 
 # What a spreadsheet would run as a formula, unless it is a number.
 _FORMULA, _NUMBER = r"^\s*[=+\-@]", r"^\s*([-+][\d.,]+([eE][-+]?\d+)?|-)\s*$"
@@ -31,29 +33,31 @@ def _for_spreadsheets(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.rename(dict(zip(frame.columns, names, strict=True)))
 
 
-def _write_csv(frames: Iterable[pl.DataFrame], file: IO[bytes] | gzip.GzipFile) -> None:
+def _write_text(frames: Iterable[pl.DataFrame], file: IO[bytes], as_json: bool = False) -> None:
     for number, frame in enumerate(frames):
-        file.write(_for_spreadsheets(frame).write_csv(include_header=not number).encode())
+        text = frame.write_ndjson() if as_json else _for_spreadsheets(frame).write_csv(include_header=not number)
+        file.write((printable(text) if file.isatty() else text).encode())
     file.flush()
+
+
+def _write_parquet(frames: Iterable[pl.DataFrame], path: Path) -> None:
+    with replacing(path) as unfinished, tempfile.TemporaryDirectory() as folder:
+        parts = []
+        for number, frame in enumerate(frames):
+            frame.write_ipc(part := Path(folder, str(number)))
+            parts.append(pl.scan_ipc(part))
+        pl.concat(parts, how="vertical_relaxed").sink_parquet(unfinished)
 
 
 def write_frames(frames: Iterable[pl.DataFrame], path: str | os.PathLike[str] | None) -> None:
     """Write to stdout or `path` as CSV, in which text that looks like a formula gets a leading apostrophe.
 
-    A path that ends in .gz is compressed, and one that ends in .parquet holds the values exactly.
+    A path that ends in .parquet or .jsonl holds the values exactly. Text is compressed as its name says.
     """
     if path is None:
-        _write_csv(frames, sys.stdout.buffer)
-        return
-    suffix = Path(path).suffix.lower()
-    with replacing(path) as unfinished:
-        if suffix != ".parquet":
-            with gzip.open(unfinished, "wb") if suffix == ".gz" else unfinished.open("wb") as file:
-                _write_csv(frames, file)
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            parts = []
-            for number, frame in enumerate(frames):
-                frame.write_ipc(part := Path(folder, str(number)))
-                parts.append(pl.scan_ipc(part))
-            pl.concat(parts, how="vertical_relaxed").sink_parquet(unfinished)
+        _write_text(frames, sys.stdout.buffer)
+    elif (path := Path(path)).suffix.lower() == ".parquet":
+        _write_parquet(frames, path)
+    else:
+        with writing(path) as plain, compressing(plain, path) as file:
+            _write_text(frames, file, as_json=suffix_of(path) in (".jsonl", ".ndjson"))

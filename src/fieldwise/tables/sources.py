@@ -70,10 +70,10 @@ class Files:
     decimal: str | None = None
 
 
-def _open_file(path: Path, files: Files) -> Table:
+def _open_file(path: Path, files: Files, expected: Sequence[str]) -> Table:
     with path.open("rb") as file:
         if file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
-            return ParquetFile(path)
+            return ParquetFile(path, expected)
     if (suffix := suffix_of(path)) in _NOT_READ:
         raise FieldwiseError(
             f"{path}: {suffix} files are not read. Save it as CSV, JSON Lines or Parquet. "
@@ -109,7 +109,7 @@ def open_files(files: Files, expected: Sequence[str] = ()) -> list[Table]:
     every = find_files(files.paths)
     for found in every:
         try:
-            opened.append((found, _open_file(found.path, files)))
+            opened.append((found, _open_file(found.path, files, expected)))
         except EmptyFileError as error:  # Among the parts of a job's output, that is no fault.
             if found.is_named and not found.path.name.startswith("part-"):
                 raise
@@ -148,14 +148,26 @@ def is_sparse_matrix(data: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data)
 
 
+def _as_files(data: Any) -> Files | None:
+    are_paths = isinstance(data, list | tuple) and data and all(isinstance(p, str | os.PathLike) for p in data)
+    if isinstance(data, str | os.PathLike) or are_paths:
+        return Files(data)
+    return data if isinstance(data, Files) else None
+
+
+def paths_of(data: Any) -> list[Path]:
+    """List the files that `open_table` would read, without opening them."""
+    if isinstance(data, Table):
+        return data.paths
+    files = _as_files(data)
+    return [found.path for found in find_files(files.paths)] if files and files.paths else []
+
+
 def open_table(data: Any, expected: Sequence[str] = ()) -> Table:
     if isinstance(data, Table):
         return data
-    listed_paths = isinstance(data, list | tuple) and data and all(isinstance(p, str | os.PathLike) for p in data)
-    if isinstance(data, str | os.PathLike) or listed_paths:
-        data = Files(data)
-    if isinstance(data, Files):
-        tables = open_files(data, expected)
+    if files := _as_files(data):
+        tables = open_files(files, expected)
         return tables[0] if len(tables) == 1 else Chain(tables)
     return SparseMatrix(data) if is_sparse_matrix(data) else open_frame(data)
 

@@ -11,6 +11,7 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.kernels import sparse_text
+from fieldwise.limits import thread_count
 from fieldwise.tables.file_table import FileTable
 from fieldwise.tables.paths import suffix_of
 from fieldwise.tables.table import LABEL, Batch, SparseEntries
@@ -46,7 +47,7 @@ class SparseTextFile(FileTable):
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         self.match(names)
         parsing: deque[Future[Batch]] = deque()
-        n_threads = min(pl.thread_pool_size(), _MOST_THREADS)
+        n_threads = min(thread_count(None), _MOST_THREADS)
         with open_text(self.path, self.encoding) as file, ThreadPoolExecutor(n_threads) as pool:
             line = 1
             while (data := read_chunk(file, self.path).encode()) or parsing:

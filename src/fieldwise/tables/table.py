@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from operator import itemgetter
+from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
@@ -86,6 +87,11 @@ class Table(ABC):
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         """Yield all rows, in order, with the columns that match `names`, under those names."""
 
+    @property
+    def paths(self) -> list[Path]:
+        """The files that it reads."""
+        return []
+
     def find(self, name: str) -> str | None:
         """Return the column of that name; failing that, the only one that differs in case, outer spaces or type."""
         if name in self.names:
@@ -115,6 +121,10 @@ class View(Table):
         self.table = table
         self.label, self.names, self.is_text, self.types = table.label, table.names, table.is_text, dict(table.types)
         self.is_sparse, self.is_named, self.width = table.is_sparse, table.is_named, table.width
+
+    @property
+    def paths(self) -> list[Path]:
+        return self.table.paths
 
     def hint(self) -> str:
         return self.table.hint()

@@ -1,11 +1,11 @@
 """Text files, plain or compressed, read in chunks of whole lines."""
 
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 import numpy as np
 
@@ -28,9 +28,9 @@ def _module_for(path: Path) -> Any:
     return import_module(_COMPRESSIONS.get(path.suffix.lower(), "io"))
 
 
-def opener_for(path: Path) -> Callable[..., Any]:
-    """Give the `open` that reads and writes the compression which the file's name ends in."""
-    return _module_for(path).open
+def compressing(file: IO[bytes], path: Path) -> AbstractContextManager[IO[bytes]]:
+    """Wrap a file that is open for writing in the compression that `path` ends in, if any."""
+    return _module_for(path).open(file, "wb") if path.suffix.lower() in _COMPRESSIONS else nullcontext(file)
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """Open the file without its byte-order mark, and with every line end read as a newline."""
     codec = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
     try:
-        with opener_for(path)(path, "rt", encoding=codec) as file:
+        with _module_for(path).open(path, "rt", encoding=codec) as file:
             yield file
     except UnicodeError:
         raise encoding_error(path, encoding) from None

@@ -12,12 +12,11 @@ from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
-from fieldwise.files import check_writable
 from fieldwise.models.layout import Layout
 from fieldwise.models.model import Model
 from fieldwise.training import registry
 from fieldwise.training.backend import Backend
-from fieldwise.training.checkpoints import Checkpoint
+from fieldwise.training.checkpoints import Checkpoint, check_path
 from fieldwise.training.data.dataset import Store
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.loop import Run
@@ -40,7 +39,7 @@ def checked(settings: Settings) -> Settings:
     """Refuses all that can be refused before any data is read."""
     settings = registry.checked(settings)
     if settings.checkpoint is not None:
-        check_writable(Path(settings.checkpoint))
+        check_path(Path(settings.checkpoint))
     return settings
 
 

@@ -5,15 +5,20 @@ Its data loading is not used: the workers read their own rows, and its equal spl
 
 from __future__ import annotations
 
+import _thread
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Event, Thread
 from typing import Any
 
 import ray
+from ray.exceptions import RayActorError
 from ray.util.queue import Empty, Queue
 
 from fieldwise.distributed.cluster import RESTARTS, cause_of, enter, results
@@ -28,6 +33,7 @@ from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Settings
 
 _SECONDS_BETWEEN_COUNTS = 0.5
+_SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_TO_ABORT = 60
 
 
@@ -86,6 +92,30 @@ class _Job:
             self.queue.put(("model", model.state()))
 
 
+@contextmanager
+def _interrupted_without(queue: Queue) -> Iterator[None]:
+    """Act as on Ctrl-C once the driver has closed its queue, or died. Ray Train then stops, and frees its CPUs.
+
+    `ray.cancel` would do the same, but on a task that is just ending it fails a check in Ray 2.61, which ends the
+    driver's process. And the CPUs of a task that is killed stay reserved.
+    """
+    has_ended = Event()
+
+    def watch() -> None:
+        try:
+            while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+                queue.size()
+        except RayActorError:
+            if not has_ended.is_set():
+                _thread.interrupt_main()
+
+    Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+
+
 def _launch(job: _Job, n_workers: int) -> None:
     """Ray Train's `fit` blocks, so it runs as a task while the driver shows progress."""
     from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
@@ -97,7 +127,7 @@ def _launch(job: _Job, n_workers: int) -> None:
         resources_per_worker={"CPU": job.settings.n_threads} | ({"GPU": 1} if job.device == "cuda" else {}),
     )
     # Nothing is stored there: the checkpoint is the fit's own file.
-    with tempfile.TemporaryDirectory() as storage:
+    with tempfile.TemporaryDirectory() as storage, _interrupted_without(job.queue):
         run = RunConfig(storage_path=storage, failure_config=FailureConfig(max_failures=RESTARTS))
         try:
             TorchTrainer(lambda: job.run(), scaling_config=scaling, run_config=run).fit()
@@ -161,11 +191,8 @@ def fit_on_workers(
     try:
         model = _follow(queue, running, progress)
     finally:
-        if not _has_ended(running):  # Cancelling a task just as it ends can crash Ray's driver.
-            # Ray Train takes this for Ctrl-C, and frees its CPUs. If it were killed, they would stay reserved.
-            ray.cancel(running, recursive=False)
-            ray.wait([running], timeout=_SECONDS_TO_ABORT)
         queue.shutdown(force=True)
+        ray.wait([running], timeout=_SECONDS_TO_ABORT)
     if isinstance(model.scorer, NetworkScorer):
         model.scorer.module_class = settings.network
     return model

@@ -9,6 +9,7 @@ import polars as pl
 import psutil
 
 from fieldwise.errors import FieldwiseError
+from fieldwise.forks import has_lost_threads
 
 MAX_FIELDS = 2**16 - 1  # Fields are numbered in uint16,
 MAX_FEATURES = 2**31 - 1  # and features in int32.
@@ -27,6 +28,8 @@ def thread_count(n_jobs: int | None) -> int:
         n_jobs = _jobs_set_by_joblib() or -1
     if not isinstance(n_jobs, Integral) or n_jobs == 0:
         raise FieldwiseError(f"n_jobs (--threads) must be a number of threads, or -1 for all; got {n_jobs!r}.")
+    if has_lost_threads():  # A pool whose thread waits for Polars would keep the process from ending.
+        return 1
     if n_jobs > 0:
         return int(n_jobs)
     return max(_usable_cores() + 1 + int(n_jobs), 1)

@@ -20,6 +20,7 @@ from fieldwise.features.kinds import kinds_from
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.files import check_not_an_input, exclusive, is_same_file
+from fieldwise.forks import watched_after_fork
 from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
 from fieldwise.models.origin import Origin
@@ -110,10 +111,12 @@ class Estimator(BaseEstimator):
 
     def _for_each_row(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """`finish` turns scores of shape (draws, rows) into a value for each row."""
-        model = self._model
-        if (scores := score_if_records(model, X)) is not None:
-            return finish(scores)
-        n_threads = thread_count(self.n_jobs)
+        scores = score_if_records(self._model, X)
+        return self._for_each_batch(X, finish) if scores is None else finish(scores)
+
+    @watched_after_fork
+    def _for_each_batch(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        model, n_threads = self._model, thread_count(self.n_jobs)
         return np.concatenate([finish(model.scores(batch, n_threads)) for batch in model.batches(X)] or [np.empty(0)])
 
     def _predictions(self, X: Any) -> np.ndarray:
@@ -137,6 +140,7 @@ class Estimator(BaseEstimator):
             if self._origin and is_same_file(path, self._origin.path):
                 self._origin, self._is_updated = Origin.of(path), False
 
+    @watched_after_fork
     def encode(self, X: Any) -> pl.DataFrame:
         """Show the entries that the model sees.
 

@@ -5,12 +5,14 @@ from typing import Any, Literal
 import polars as pl
 
 from fieldwise.estimators.base import Estimator
+from fieldwise.forks import watched_after_fork
 from fieldwise.limits import require_memory, thread_count
 
 _BYTES_PER_LINE = 150  # with room to work on it
 
 
 class Explains(Estimator):
+    @watched_after_fork
     def explain(
         self,
         X: Any,

@@ -6,11 +6,13 @@ from typing import Any
 
 from fieldwise.estimators.base import Estimator
 from fieldwise.files import check_not_an_input
+from fieldwise.forks import watched_after_fork
 from fieldwise.interop.exporting import Format, export
 from fieldwise.limits import thread_count
 
 
 class Exports(Estimator):
+    @watched_after_fork
     def export(
         self, path: str | os.PathLike[str], X: Any = None, y: Any = None, *, format: Format | None = None
     ) -> None:

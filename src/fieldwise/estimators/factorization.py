@@ -12,6 +12,7 @@ from fieldwise.estimators.parameters import FactorizationParameters
 from fieldwise.estimators.recommending import HasVectors
 from fieldwise.estimators.supervised import Classifier, Regressor
 from fieldwise.evaluation.prediction_intervals import Intervals
+from fieldwise.forks import watched_after_fork
 from fieldwise.limits import thread_count
 from fieldwise.models.factorization import Factorization
 
@@ -76,6 +77,7 @@ class FMRegressor(Regressor, HasVectors, WithFactors, FactorizationParameters):
 
     _model_name = "fm"
 
+    @watched_after_fork
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """Predict the bounds of each row's target. The model must have been fitted with `solver="gibbs"`.
 

@@ -6,10 +6,12 @@ from typing import Any
 import polars as pl
 
 from fieldwise.estimators.base import Estimator
+from fieldwise.forks import watched_after_fork
 from fieldwise.limits import thread_count
 
 
 class Recommends(Estimator):
+    @watched_after_fork
     def recommend(
         self,
         users: Any = None,
@@ -69,6 +71,7 @@ class Recommends(Estimator):
 class HasVectors(Estimator):
     """For an FM, whose score is an inner product of the user's side and the item's."""
 
+    @watched_after_fork
     def similar_items(
         self, items: Any = None, top: int = 10, *, candidates: Any = None, keep: Sequence[str] = ()
     ) -> pl.DataFrame:
@@ -94,6 +97,7 @@ class HasVectors(Estimator):
 
         return similar_items(self._model, items, top, candidates, keep, thread_count(self.n_jobs))
 
+    @watched_after_fork
     def user_vectors(
         self, users: Any = None, *, context: Mapping[str, Any] | None = None, seen: Any = None
     ) -> pl.DataFrame:
@@ -117,6 +121,7 @@ class HasVectors(Estimator):
 
         return user_vectors(self._model, users, context, seen, thread_count(self.n_jobs))
 
+    @watched_after_fork
     def item_vectors(self, items: Any = None) -> pl.DataFrame:
         """Give items' vectors, for an index that finds the largest inner products.
 

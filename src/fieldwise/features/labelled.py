@@ -10,6 +10,7 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.target import Target, read_weights
+from fieldwise.forks import refuse_after_fork
 from fieldwise.tables.sources import WithValues, open_table
 from fieldwise.tables.table import LABEL, Batch, Table
 
@@ -30,6 +31,7 @@ class Labelled:
         cls, data: Any, y: Any, weight: Any = None, trials: Any = None, implied_target: str | None = None
     ) -> Labelled:
         """Each of `y`, `weight` and `trials` is a column's name, or a value for each row."""
+        refuse_after_fork()
         given = table = open_table(data)
         if y is None and implied_target:
             y = implied_target

@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 
 from fieldwise.errors import FieldwiseError, listed, warn
+from fieldwise.forks import refuse_after_fork
 from fieldwise.tables.chain import Chain, WithConstants
 from fieldwise.tables.delimited import DelimitedFile, find_separator
 from fieldwise.tables.file_table import EmptyFileError
@@ -73,6 +74,7 @@ class Files:
 def _open_file(path: Path, files: Files, expected: Sequence[str]) -> Table:
     with path.open("rb") as file:
         if file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
+            refuse_after_fork()
             return ParquetFile(path, expected)
     if (suffix := suffix_of(path)) in _NOT_READ:
         raise FieldwiseError(
@@ -81,10 +83,11 @@ def _open_file(path: Path, files: Files, expected: Sequence[str]) -> Table:
         )
     with open_text(path, files.encoding) as text:
         head = text.read(_HEAD_LENGTH)
-    if is_json_lines(path, "" if files.separator else head):
-        return JsonLinesFile(path, files.encoding)
     if not files.separator and (sparse := open_if_sparse(path, files.encoding, head)):
         return sparse
+    refuse_after_fork()
+    if is_json_lines(path, "" if files.separator else head):
+        return JsonLinesFile(path, files.encoding)
     separator = _SEPARATOR_NAMES.get(files.separator, files.separator) if files.separator else find_separator(head)
     return DelimitedFile(path, separator, files.encoding, files.header, files.decimal)
 

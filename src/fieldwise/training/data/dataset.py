@@ -23,6 +23,10 @@ _SPOOL_BYTES = 2**26
 _PIECE_ENTRIES = 2**17
 _RUN = 16  # rows that a shuffle of a large chunk keeps together, which spares cache misses
 _LARGE_CHUNK_ENTRIES = 2**23
+# Shared entries are written out a part at a time. A part's size follows the number of rows, and not their lengths,
+# since the whole history of a user with n rows makes n² entries.
+_FLAT_ENTRIES_PER_ROW = 64
+_BYTES_PER_FLAT_ENTRY = 40  # with the copies that are made on the way
 # A piece is these arrays, and then an int32 index for each block.
 _PER_ROW, _PER_ENTRY = (np.int32, np.float64, np.float64), (np.int32, np.uint16, np.float32)
 _REPEATED = 4, 5  # the fields and the values
@@ -166,7 +170,9 @@ class Dataset:
         """Chunks without blocks, each with the order in which to visit its rows."""
         for chunk in self.chunks(rng):
             if chunk.rows.blocks:
-                n_parts = min(10 * int(chunk.rows.flat_lengths().sum()) // (BUFFER_BYTES // 4) + 1, len(chunk))
+                affordable = max(_FLAT_ENTRIES_PER_ROW * len(chunk), 2 * _PIECE_ENTRIES)
+                part_entries = min(affordable, BUFFER_BYTES // _BYTES_PER_FLAT_ENTRY)
+                n_parts = min(int(chunk.rows.flat_lengths().sum()) // part_entries + 1, len(chunk))
                 for rows in np.array_split(rng.permutation(len(chunk)), n_parts):
                     part = chunk.take(rows)
                     yield replace(part, rows=part.rows.flat()), np.arange(len(part))

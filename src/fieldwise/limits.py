@@ -11,6 +11,7 @@ import psutil
 from fieldwise.errors import FieldwiseError
 from fieldwise.forks import has_lost_threads
 
+MAX_CROSS_ORDER = 4  # fields in one cross; the combinations of more are hardly ever seen twice
 MAX_FIELDS = 2**16 - 1  # Fields are numbered in uint16,
 MAX_FEATURES = 2**31 - 1  # and features in int32.
 # These lie well above real use. They turn a wrong file or a slip of the finger into a message, not a long wait.

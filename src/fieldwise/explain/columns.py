@@ -47,7 +47,7 @@ class Columns:
 
     names: list[str]
     of_fields: np.ndarray | None  # None where features are the columns
-    crossed: dict[int, tuple[int, int]]  # the two columns of each cross
+    crossed: dict[int, tuple[int, ...]]  # the columns of each cross
 
     @classmethod
     def of(cls, encoder: Encoder) -> Columns:
@@ -56,9 +56,7 @@ class Columns:
         numbers: dict[str, int] = {}
         of_fields = [numbers.setdefault(name, len(numbers)) for name in _columns_of_fields(encoder)]
         by_name = dict(zip(encoder.field_names, of_fields, strict=True))
-        crossed = {
-            by_name[pair.name]: (by_name[pair.kind.fields[0]], by_name[pair.kind.fields[1]]) for pair in encoder.pairs
-        }
+        crossed = {by_name[pair.name]: tuple(by_name[name] for name in pair.kind.fields) for pair in encoder.pairs}
         return cls(list(numbers), np.array(of_fields), crossed)
 
     @property
@@ -96,9 +94,9 @@ class Columns:
         return np.add.reduceat(amounts.take(order, axis), offsets_of(np.bincount(self.of_fields))[:-1], axis)
 
     def without_crosses(self, amounts: np.ndarray) -> np.ndarray:
-        """Amounts by column, with each cross's shared equally by its two columns. Crosses come last."""
+        """Amounts by column, with each cross's shared equally by its columns. Crosses come last."""
         shared = amounts[:, : amounts.shape[1] - len(self.crossed)].copy()
         for cross, members in self.crossed.items():
             for member in members:
-                shared[:, member] += amounts[:, cross] / 2
+                shared[:, member] += amounts[:, cross] / len(members)
         return shared

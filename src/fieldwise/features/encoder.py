@@ -11,7 +11,7 @@ from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features import kinds
 from fieldwise.features.coders import categories, numbers
 from fieldwise.features.coders.base import Coder
-from fieldwise.features.coders.crosses import FieldPair
+from fieldwise.features.coders.crosses import FieldCross
 from fieldwise.features.coders.foreign import ForeignCoder
 from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
@@ -104,8 +104,8 @@ class Encoder(FeatureSpace):
     def from_state(cls, state: dict[str, Any]) -> Encoder:
         coders = [_blank_coder(saved) for saved in state["coders"]]
         encoder = cls(coders, kinds.kinds_from(state["crosses"]), dict(state["left_out"]))  # type: ignore[arg-type]
-        encoder.pairs = [FieldPair(saved["name"], kinds.kind_from(saved["kind"])) for saved in state["pairs"]]  # type: ignore[arg-type]
-        parts: list[Coder | FieldPair] = [*coders, *encoder.pairs]
+        encoder.pairs = [FieldCross(saved["name"], kinds.kind_from(saved["kind"])) for saved in state["pairs"]]  # type: ignore[arg-type]
+        parts: list[Coder | FieldCross] = [*coders, *encoder.pairs]
         for part, saved in zip(parts, [*state["coders"], *state["pairs"]], strict=True):
             part.restore(saved["state"])
         encoder.updates = state["updates"]

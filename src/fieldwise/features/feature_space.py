@@ -15,7 +15,7 @@ from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.features import kinds
 from fieldwise.features.coders import categories
 from fieldwise.features.coders.base import Coder
-from fieldwise.features.coders.crosses import FieldPair
+from fieldwise.features.coders.crosses import FieldCross, Spans
 from fieldwise.features.coders.sparse import SparseCoder
 from fieldwise.features.vocabulary import MAX_CANDIDATES, VocabularyPolicy
 from fieldwise.kernels.team import run_each
@@ -56,7 +56,7 @@ class FeatureSpace:
     def __init__(self, coders: list[Coder], crosses: dict[str, kinds.Cross], left_out: dict[str, str]) -> None:
         self.coders = _with_shared_vocabularies(coders)
         self.crosses = crosses  # as declared
-        self.pairs: list[FieldPair] = []  # one for each pair of fields that they cross
+        self.pairs: list[FieldCross] = []  # one for each set of fields that they cross
         self.left_out = left_out  # the reason for each column that is not used
         self.inferred: set[str] = set()  # the columns whose kind was not declared
         self.updates = -1  # 0 once it has learnt, and then one more with each partial_fit
@@ -88,6 +88,11 @@ class FeatureSpace:
             starts[pair.name] = (feature, field)
             feature, field = feature + pair.size, field + 1
         return starts
+
+    def spans(self) -> Spans:
+        """For each field of a coder, the first of the features that it can have, and their number."""
+        starts = self.starts()
+        return {name: (starts[c.owner.name][0], c.owner.size) for c in self.coders for name in c.field_names}
 
     def tied_fields(self) -> np.ndarray:
         """Whether each field has the features of the field before it."""
@@ -144,7 +149,8 @@ class FeatureSpace:
         if not self.pairs:
             return moved
         policy = replace(policy, max_candidates=_MAX_PAIR_CANDIDATES // len(self.pairs))
-        followed = [pair.follow(moved) for pair in self.pairs]
+        spans = self.spans()
+        followed = [pair.follow(moved, spans) for pair in self.pairs]
         observe(policy, True)
         pair_moves = {
             pair.name: np.append(pair.vocabulary.end_pass(policy), -1)[first]
@@ -178,9 +184,10 @@ class FeatureSpace:
         for name, cross in self.crosses.items():
             if absent := [field for field in cross.fields if field not in plain]:
                 raise FieldwiseError(f"{quoted(name)} crosses {listed(absent)}, but the fields are {listed(plain)}.")
-            for pair in combinations(cross.fields or plain, 2):
-                pair_name = name if len(cross.fields) == 2 else f"{name}.{pair[0]}×{pair[1]}"
-                self.pairs.append(FieldPair(pair_name, kinds.Cross(*pair, min_count=cross.min_count)))
+            for members in combinations(cross.fields or plain, cross.order):
+                own_name = name if len(cross.fields) == cross.order else f"{name}.{'×'.join(members)}"
+                kind = kinds.Cross(*members, min_count=cross.min_count, order=cross.order)
+                self.pairs.append(FieldCross(own_name, kind))
                 if len(self.pairs) > MAX_FIELDS:
                     self._check_size()
 
@@ -229,12 +236,13 @@ class FeatureSpace:
         lines = [(coder.name, coder.kind.tag, coder.size, coder.describe()) for coder in self.coders]
         for name, cross in self.crosses.items():
             pairs = [pair for pair in self.pairs if pair.name == name or pair.name.startswith(f"{name}.")]
-            what = " × ".join(cross.fields) if len(pairs) == 1 else f"{len(pairs):,} pairs of fields"
+            sets = "pairs of" if cross.order == 2 else f"sets of {cross.order}"
+            what = " × ".join(pairs[0].kind.fields) if len(pairs) == 1 else f"{len(pairs):,} {sets} fields"
             lines.append((name, cross.tag, sum(pair.size for pair in pairs), what))
         return lines + [(name, "ignore", 0, f"left out: {why}") for name, why in self.left_out.items()]
 
     def state(self) -> dict[str, Any]:
-        def saved(part: Coder | FieldPair) -> dict[str, Any]:
+        def saved(part: Coder | FieldCross) -> dict[str, Any]:
             return {"name": part.name, "kind": kinds.kind_as_dict(part.kind), "state": part.state()}
 
         return {

@@ -11,7 +11,7 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Literal
 
 from fieldwise.errors import FieldwiseError, listed, quoted
-from fieldwise.limits import MAX_FEATURES, MAX_LIST_LENGTH
+from fieldwise.limits import MAX_CROSS_ORDER, MAX_FEATURES, MAX_LIST_LENGTH
 
 TIME_PARTS = ("hour", "weekday", "month", "elapsed", "month_number", "day_number")
 Normalization = Literal["mean", "sqrt", "none"]
@@ -329,14 +329,16 @@ class Vector(Kind):
 
 @dataclass(frozen=True, init=False)
 class Cross(Kind):
-    """One feature for each combination of two fields' features.
+    """One feature for each combination of the features of two, three or four fields.
 
     Parameters
     ----------
     *fields : str
-        The fields to cross. More than two give each pair of them, and none gives all pairs of all fields.
+        The fields to cross. More than `order` give a cross of each `order` of them, and none stands for all fields.
+    order : {2, 3, 4}, default=2
+        How many fields each cross joins. `Cross("a", "b", "c")` is three pairs, and with `order=3` one triple.
     min_count : int, optional
-        Pairs seen fewer times make no entry. By default 2, or 1 where fewer than 20 pairs were seen just once.
+        Combinations seen fewer times make no entry. By default 2, or 1 where fewer than 20 were seen just once.
 
     Examples
     --------
@@ -351,13 +353,17 @@ class Cross(Kind):
     tag = "cross"
     fields: tuple[str, ...]
     min_count: int | None = None
+    order: int = 2
 
-    def __init__(self, *fields: str, min_count: int | None = None) -> None:
+    def __init__(self, *fields: str, min_count: int | None = None, order: int = 2) -> None:
+        object.__setattr__(self, "order", order)
         object.__setattr__(self, "fields", fields)
         object.__setattr__(self, "min_count", min_count)
         super().__post_init__()
         are_names = all(isinstance(name, str) for name in fields)
         self._need(are_names and len(set(fields)) == len(fields) != 1, "fields", "two or more different names, or none")
+        self._need(isinstance(order, Integral) and 2 <= order <= MAX_CROSS_ORDER, "order", "2, 3 or 4")
+        self._need(not fields or len(fields) >= order, "order", "at most the number of fields")
 
 
 @dataclass(frozen=True)

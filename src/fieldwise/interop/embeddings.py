@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from fieldwise.features.coders.base import Coder
-from fieldwise.features.coders.crosses import FieldPair
+from fieldwise.features.coders.crosses import FieldCross
 from fieldwise.features.encoder import Encoder
 from fieldwise.files import replacing
 from fieldwise.models.factorization import Factorization
@@ -15,7 +15,7 @@ from fieldwise.models.network import NetworkScorer
 
 
 def _features(encoder: Encoder) -> pl.DataFrame:
-    owners: list[Coder | FieldPair] = [*encoder.coders, *encoder.pairs]
+    owners: list[Coder | FieldCross] = [*encoder.coders, *encoder.pairs]
     columns = pl.Series([owner.name for owner in owners])
     columns = columns.gather(np.repeat(np.arange(len(owners)), [owner.size for owner in owners]))
     frame = pl.DataFrame({"column": columns, "feature": pl.Series(encoder.feature_names(), dtype=pl.String)})

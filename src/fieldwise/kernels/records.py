@@ -14,8 +14,8 @@ from fieldwise.kernels.sgd import ffm, fm
 from fieldwise.kernels.simd import Lanes, address, load, total, zeros
 
 # The columns of a plan: the entry's place in its row, the number of its first feature, the part of `slots` (or of
-# `edges`) and of `known` that is this column's, the size of a hashed column, and the places of a pair's members.
-PLACE, FIRST, START, STOP, KNOWN, HASH_SIZE, LEFT, RIGHT = range(8)
+# `edges`) and of `known` that is this column's, the size of a hashed column, and a cross's number of fields.
+PLACE, FIRST, START, STOP, KNOWN, HASH_SIZE, ORDER = range(7)
 UNSURE = -2  # the feature of a text that may have another spelling
 _LARGEST = float(np.finfo(np.float32).max)
 _LONGEST_MARKER = len("false")  # of the missing markers and booleans
@@ -111,16 +111,30 @@ def place_numbers(
 
 
 @kernel
-def find_pairs(
-    plan: np.ndarray, slots: np.ndarray, known: np.ndarray, n_rows: int, features: np.ndarray, values: np.ndarray
+def find_crosses(
+    plan: np.ndarray,
+    digits: np.ndarray,
+    slots: np.ndarray,
+    known: np.ndarray,
+    absent: int,
+    n_rows: int,
+    features: np.ndarray,
+    values: np.ndarray,
 ) -> None:
-    """Cross entries that are already in their rows. A pair without a feature gets −1."""
+    """Cross entries that are already in their rows. An unknown combination gets the feature `absent`, and the value 0.
+
+    `digits[cross, i]` has the place, the first feature and the multiplier of the cross's field i.
+    """
     for start in range(0, len(features), len(features) // n_rows):
-        for pair in range(len(plan)):
-            line = address(plan, pair)
-            at, left, right = start + line[PLACE], start + line[LEFT], start + line[RIGHT]
-            found = _position(np.uint64(np.int64(features[left]) << 32 | features[right]), line, slots, known)
-            features[at], values[at] = -1 if found < 0 else line[FIRST] + found, values[left] * values[right]
+        for cross in range(len(plan)):
+            line, key, value = address(plan, cross), 0, np.float32(1)
+            for i in range(line[ORDER]):
+                member = start + digits[cross, i, 0]
+                key += (features[member] - digits[cross, i, 1]) * digits[cross, i, 2]
+                value *= values[member]
+            found, at = _position(np.uint64(key), line, slots, known), start + line[PLACE]
+            features[at] = absent if found < 0 else line[FIRST] + found
+            values[at] = 0 if found < 0 else value
 
 
 @inline

@@ -82,7 +82,7 @@ def _score_one(model: Model, records: list[dict]) -> np.ndarray | None:
     if space.scorer is not model.scorer:  # that of another model with the same encoder
         return None
     try:
-        space.fill(records, space.rows)
+        space.fill(records, space.rows, 0)
         return space.scores.copy() if space.run() else None
     except Unusual:
         return None

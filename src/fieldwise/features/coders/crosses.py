@@ -1,71 +1,114 @@
-"""The coder for a pair of fields."""
+"""The coder for a cross of two to four fields."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError
+from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.features import kinds
 from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy
 from fieldwise.limits import MAX_LIST_LENGTH
 from fieldwise.rows import Rows, offsets_of, ranges
 
+Spans = Mapping[str, tuple[int, int]]  # by field: the first of the features that it can have, and their number
+_MOST_KEYS = 2**63
 
-class FieldPair:
-    """Crosses two fields of encoded rows. Its keys are pairs of their features; a rare pair makes no entry."""
+
+class FieldCross:
+    """Crosses fields of encoded rows. A rare combination of their features makes no entry.
+
+    A combination's key is a number with one digit for each field: Σ (feature − first) · multiplier. Two features
+    always fit in 64 bits. More do only when each counts from its field's first, in the base of its field's size.
+    """
 
     def __init__(self, name: str, kind: kinds.Cross) -> None:
         self.name, self.kind = name, kind
         self.vocabulary = Vocabulary(kind.min_count)
+        self.firsts, self.multipliers = [0] * len(kind.fields), [2**32] + [1] * (len(kind.fields) - 1)
 
     @property
     def size(self) -> int:
         return self.vocabulary.size
 
-    def _pairs(self, fields: dict[str, Rows]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Offsets, keys and values of every pair of entries, one from each field."""
-        left, right = (fields[name] for name in self.kind.fields)
-        n_left, n_right = np.diff(left.offsets), np.diff(right.offsets)
-        lengths = n_left * n_right
-        if lengths.max(initial=0) > MAX_LIST_LENGTH:
-            raise FieldwiseError(f"{self.name!r} makes over {MAX_LIST_LENGTH:,} pairs in a row. Cross shorter lists.")
-        a = b = np.s_[:]
-        if (lengths != 1).any():
-            rows = np.repeat(np.arange(len(left)), lengths)
-            in_left, in_right = np.divmod(ranges(np.zeros_like(lengths), lengths), n_right[rows])
-            a, b = left.offsets[rows] + in_left, right.offsets[rows] + in_right
-        keys = left.features[a].astype(np.int64) << 32 | right.features[b]
-        return offsets_of(lengths), keys.view(np.uint64), left.values[a] * right.values[b]
+    def _keys(self, members: Sequence[np.ndarray]) -> np.ndarray:
+        keys = np.zeros(len(members[0]), np.int64)
+        for features, first, multiplier in zip(members, self.firsts, self.multipliers, strict=True):
+            keys += (features.astype(np.int64) - first) * multiplier
+        return keys.view(np.uint64)
 
-    def _members(self) -> tuple[np.ndarray, np.ndarray]:
-        keys = self.vocabulary.index.keys.view(np.int64)
-        return keys >> 32, keys & 0xFFFFFFFF
+    def _members(self) -> list[np.ndarray]:
+        """Gives, for each field, its feature in each known combination."""
+        members, rest = [], self.vocabulary.index.keys.view(np.int64)
+        for first, multiplier in zip(self.firsts, self.multipliers, strict=True):
+            digits, rest = np.divmod(rest, multiplier)
+            members.append(first + digits)
+        return members
 
-    def follow(self, moved: np.ndarray) -> np.ndarray:
-        """Renumber the pairs' members. Returns each pair's new number: −1 where a member was dropped."""
-        left, right = (moved[member] for member in self._members())
-        kept = (left >= 0) & (right >= 0)
+    def _combinations(self, fields: Mapping[str, Rows]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Gives the offsets, keys and values of all combinations of entries, with one from each field."""
+        parts = [fields[name] for name in self.kind.fields]
+        counts = [np.diff(part.offsets) for part in parts]
+        picks: list[Any] = [np.s_[:]] * len(parts)
+        lengths = counts[0]
+        if any((count != 1).any() for count in counts):
+            if np.prod(counts, axis=0, dtype=float).max() > MAX_LIST_LENGTH:
+                what = "pairs" if len(parts) == 2 else "combinations"
+                raise FieldwiseError(
+                    f"{self.name!r} makes over {MAX_LIST_LENGTH:,} {what} in a row. Cross shorter lists."
+                )
+            lengths = np.prod(counts, axis=0)
+            rows, rest = np.repeat(np.arange(len(lengths)), lengths), ranges(np.zeros_like(lengths), lengths)
+            for i in reversed(range(len(parts))):  # The last field's entry changes fastest.
+                rest, within = np.divmod(rest, counts[i][rows])
+                picks[i] = parts[i].offsets[rows] + within
+        keys = self._keys([part.features[pick] for part, pick in zip(parts, picks, strict=True)])
+        values = prod(part.values[pick] for part, pick in zip(parts, picks, strict=True))
+        return offsets_of(lengths), keys, np.asarray(values)
+
+    def follow(self, moved: np.ndarray, spans: Spans) -> np.ndarray:
+        """Follows its fields' features to their new numbers. Gives each combination's: −1 if a member was dropped."""
+        members = [moved[features] for features in self._members()]
+        if len(members) > 2:
+            self._set_digits(spans)
+        kept = np.all([features >= 0 for features in members], axis=0)
         last_seen = self.vocabulary.state()["last_seen"]
-        self.restore({"keys": (left << 32 | right)[kept].view(np.uint64), "last_seen": last_seen[kept]})
+        self.vocabulary.restore({"keys": self._keys(members)[kept], "last_seen": last_seen[kept]})
         return np.where(kept, np.cumsum(kept) - 1, -1)
 
-    def observe(self, fields: dict[str, Rows], policy: VocabularyPolicy) -> None:
-        self.vocabulary.count_keys(self._pairs(fields)[1], policy)
+    def _set_digits(self, spans: Spans) -> None:
+        sizes = [max(int(spans[name][1]), 1) for name in self.kind.fields]
+        if prod(sizes) >= _MOST_KEYS:
+            raise FieldwiseError(
+                f"The fields of {quoted(self.name)} have too many values to cross: their product is over 2^63. "
+                "Cross fewer fields, or give them a higher min_count."
+            )
+        self.firsts = [int(spans[name][0]) for name in self.kind.fields]
+        self.multipliers = [prod(sizes[i + 1 :]) for i in range(len(sizes))]
 
-    def merge(self, other: FieldPair) -> None:
+    def observe(self, fields: Mapping[str, Rows], policy: VocabularyPolicy) -> None:
+        self.vocabulary.count_keys(self._combinations(fields)[1], policy)
+
+    def merge(self, other: FieldCross) -> None:
         self.vocabulary.merge(other.vocabulary)
 
-    def encode(self, fields: dict[str, Rows]) -> Rows:
-        offsets, keys, values = self._pairs(fields)
+    def encode(self, fields: Mapping[str, Rows]) -> Rows:
+        offsets, keys, values = self._combinations(fields)
         return Rows.of(self.vocabulary.index.find(keys), values, offsets)
 
     def feature_names(self, members: list[str]) -> list[str]:
-        return [f"{members[left]} × {members[right]}" for left, right in zip(*self._members(), strict=True)]
+        return [" × ".join(members[feature] for feature in features) for features in zip(*self._members(), strict=True)]
 
     def state(self) -> dict[str, Any]:
-        return self.vocabulary.state()
+        digits = {"firsts": self.firsts, "multipliers": self.multipliers} if len(self.firsts) > 2 else {}
+        return self.vocabulary.state() | digits
 
     def restore(self, state: dict[str, Any]) -> None:
         self.vocabulary.restore(state)
+        if (order := len(self.kind.fields)) > 2:
+            self.firsts, self.multipliers = list(state["firsts"]), list(state["multipliers"])
+            if len(self.firsts) != order or len(self.multipliers) != order or min(self.multipliers) < 1:
+                raise IndexError("the digits of a cross do not fit its fields")

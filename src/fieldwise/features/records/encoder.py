@@ -16,7 +16,7 @@ import numpy as np
 
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.coders.categories import CategoricalCoder, HashedCoder
-from fieldwise.features.coders.crosses import FieldPair
+from fieldwise.features.coders.crosses import FieldCross
 from fieldwise.features.coders.numbers import LINEAR_RANGE, BinnedCoder, NumericCoder
 from fieldwise.features.coders.sparse import SparseCoder
 from fieldwise.features.encoder import Encoder
@@ -25,7 +25,8 @@ from fieldwise.features.records.readers import READERS
 from fieldwise.features.records.sparse import sparse_batch
 from fieldwise.features.records.values import NeedsBatchEncoder, numbers_of
 from fieldwise.kernels import records as kernels
-from fieldwise.kernels.records import FIRST, LEFT, PLACE, RIGHT, START, STOP
+from fieldwise.kernels.records import FIRST, ORDER, PLACE, START, STOP
+from fieldwise.limits import MAX_CROSS_ORDER
 from fieldwise.rows import Rows, side_by_side
 from fieldwise.tables.frames import series_of
 from fieldwise.tables.table import Batch
@@ -52,7 +53,7 @@ def _cell_reader(coders: Sequence[Coder]) -> Callable[[list[dict]], Sequence]:
 class SingleEntryFields:
     """The fields that have at most one entry in a row: ids, numbers, and crosses of those."""
 
-    def __init__(self, coders: list[Coder], pairs: list[FieldPair], starts: Starts, lexicon: Lexicon) -> None:
+    def __init__(self, coders: list[Coder], pairs: list[FieldCross], starts: Starts, lexicon: Lexicon) -> None:
         names = [coder.name for coder in coders] + [pair.name for pair in pairs]
         places = {name: place for place, name in enumerate(names)}
 
@@ -68,8 +69,10 @@ class SingleEntryFields:
         self.id_cells, self.number_cells = _cell_reader(self.ids), _cell_reader(self.numbers)
         self.id_plan, self.pair_plan = plan(self.ids), plan(pairs)
         self.number_plan = blank_plan(len(self.numbers))
-        for line, pair in zip(self.pair_plan, pairs, strict=True):
-            line[[LEFT, RIGHT]] = [places[name] for name in pair.kind.fields]
+        self.digits = np.zeros((len(pairs), MAX_CROSS_ORDER, 3), np.int64)
+        for line, digits, pair in zip(self.pair_plan, self.digits, pairs, strict=True):
+            line[ORDER] = order = len(pair.kind.fields)
+            digits[:order] = np.transpose([[places[name] for name in pair.kind.fields], pair.firsts, pair.multipliers])
         edges: list[float] = []
         for line, coder in zip(self.number_plan, self.numbers, strict=True):
             line[[PLACE, FIRST, START, STOP]] = places[coder.name], starts[coder.name][0], len(edges), -1
@@ -87,7 +90,8 @@ class SingleEntryFields:
         features, values = np.empty(len(fields), np.int32), np.empty(len(fields), np.float32)
         return Rows(np.arange(n_rows + 1) * len(self.fields), features, fields, values)
 
-    def fill(self, records: list[dict], rows: Rows) -> None:
+    def fill(self, records: list[dict], rows: Rows, absent: int = -1) -> None:
+        """An unknown combination gets the feature `absent` and the value 0, so any feature leaves the score alone."""
         n_rows, features, values = len(records), rows.features, rows.values
         if self.ids:
             self.lexicon.fill(self.id_plan, self.id_cells(records), n_rows, features, values)
@@ -100,7 +104,8 @@ class SingleEntryFields:
             if n_outside:
                 self._scale_tails(numbers.reshape(n_rows, -1), values.reshape(n_rows, -1))
         if len(self.pair_plan):
-            kernels.find_pairs(self.pair_plan, self.lexicon.slots, self.lexicon.known, n_rows, features, values)
+            slots, known = self.lexicon.slots, self.lexicon.known
+            kernels.find_crosses(self.pair_plan, self.digits, slots, known, absent, n_rows, features, values)
 
     def _scale_tails(self, numbers: np.ndarray, values: np.ndarray) -> None:
         places = self.number_plan[:, PLACE]
@@ -119,7 +124,7 @@ class RecordEncoder:
     def __init__(
         self,
         coders: list[Coder],
-        pairs: list[FieldPair],
+        pairs: list[FieldCross],
         starts: Starts,
         lexicon: Lexicon,
         hidden: Collection[str] = (),
@@ -133,7 +138,7 @@ class RecordEncoder:
         singles = {coder.name: coder for coder in coders if isinstance(coder, _IDS + _NUMBERS)}
         single_pairs = [pair for pair in pairs if singles.keys() >= set(pair.kind.fields)]
         self.singles = SingleEntryFields(list(singles.values()), single_pairs, starts, lexicon)
-        self.has_only_singles = len(singles) == len(coders) and not pairs
+        self.has_only_singles = len(singles) == len(coders)
         self._other_coders = [coder for coder in coders if coder.name not in singles]
         self._other_pairs = [pair for pair in pairs if not singles.keys() >= set(pair.kind.fields)]
         # Not an lru_cache, whose cycle would keep a replaced model's vocabularies until a full collection.
@@ -147,7 +152,7 @@ class RecordEncoder:
             self.singles.fill(records, singles := self.singles.blank(len(records)))
         except NeedsBatchEncoder:
             return self.encode_batch(batch_of(records, self.sources, origin))
-        if self.has_only_singles:
+        if self.has_only_singles and not self.pairs:
             return singles
         parts = [self._placed(coder, self._read(coder, records, origin)) for coder in self._other_coders]
         return self._joined([(singles, 0, 0), *parts], self._other_pairs)
@@ -165,7 +170,7 @@ class RecordEncoder:
     def _placed(self, coder: Coder, part: Rows) -> tuple[Rows, int, int]:
         return part, self.starts[coder.owner.name][0], self.starts[coder.name][1]
 
-    def _joined(self, parts: list[tuple[Rows, int, int]], pairs: list[FieldPair]) -> Rows:
+    def _joined(self, parts: list[tuple[Rows, int, int]], pairs: list[FieldCross]) -> Rows:
         rows = side_by_side(parts).flat()
         if pairs:
             crossed = {name for pair in pairs for name in pair.kind.fields}

@@ -7,21 +7,21 @@ import numpy as np
 
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.coders.categories import HashedCoder, VocabularyCoder
-from fieldwise.features.coders.crosses import FieldPair
+from fieldwise.features.coders.crosses import FieldCross
 from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.records.values import NeedsBatchEncoder, spelling, text_of
 from fieldwise.features.vocabulary import KeyIndex
 from fieldwise.kernels import records
-from fieldwise.kernels.records import FIRST, HASH_SIZE, KNOWN, PLACE, RIGHT, START, STOP, UNSURE
+from fieldwise.kernels.records import FIRST, HASH_SIZE, KNOWN, ORDER, PLACE, START, STOP, UNSURE
 
 
 def blank_plan(n_lines: int) -> np.ndarray:
-    return np.zeros((n_lines, RIGHT + 1), np.int64)
+    return np.zeros((n_lines, ORDER + 1), np.int64)
 
 
-def _index_of(part: Coder | FieldPair) -> KeyIndex:
-    if isinstance(part, VocabularyCoder | FieldPair):
+def _index_of(part: Coder | FieldCross) -> KeyIndex:
+    if isinstance(part, VocabularyCoder | FieldCross):
         return part.vocabulary.index
     if isinstance(part, HistoryCoder):
         return part.users.index
@@ -29,7 +29,7 @@ def _index_of(part: Coder | FieldPair) -> KeyIndex:
 
 
 class Lexicon:
-    def __init__(self, parts: Sequence[Coder | FieldPair]) -> None:
+    def __init__(self, parts: Sequence[Coder | FieldCross]) -> None:
         indexes = [_index_of(part) for part in parts]
         self.slots = np.concatenate([index.slots for index in indexes])
         self.known = np.concatenate([index.keys for index in indexes])

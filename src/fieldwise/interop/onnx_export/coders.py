@@ -9,7 +9,7 @@ import polars as pl
 from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.features.coders import categories, numbers
 from fieldwise.features.coders.base import NORMALIZING_POWERS, Coder
-from fieldwise.features.coders.crosses import FieldPair
+from fieldwise.features.coders.crosses import FieldCross
 from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.coders.timestamps import TimestampCoder
@@ -165,11 +165,14 @@ def _by_key(coder: Coder, keys: pl.Series, columns: Columns) -> list[Entries]:
     return parts
 
 
-def _cross(pair: FieldPair, left: Entries, right: Entries) -> Entries:
-    keys = left.features.with_axis(2) * 2**32 + right.features.with_axis(1)
-    values = left.values.with_axis(2) * right.values.with_axis(1)
-    found = keys.apply("Flatten").look_up(pair.vocabulary.index.keys.view(np.int64))
-    return Entries.where_found(found, values.apply("Flatten"))
+def _cross(cross: FieldCross, *members: Entries) -> Entries:
+    digits = zip(members, cross.firsts, cross.multipliers, strict=True)
+    terms = [(member.features - first) * multiplier for member, first, multiplier in digits]
+    keys, values = terms[0], members[0].values
+    for term, member in zip(terms[1:], members[1:], strict=True):
+        keys = (keys.with_axis(2) + term.with_axis(1)).apply("Flatten")
+        values = (values.with_axis(2) * member.values.with_axis(1)).apply("Flatten")
+    return Entries.where_found(keys.look_up(cross.vocabulary.index.keys.view(np.int64)), values)
 
 
 _CODERS: dict[type, Callable[[Any, Columns], list[Entries]]] = {
@@ -210,7 +213,7 @@ def encode_columns(graph: Graph, encoder: Encoder) -> ByField:
     columns, starts = Columns(graph, encoder.sources, text_names), encoder.starts()
     fields: dict[str, Entries] = {}
 
-    def placed(entries: Entries, owner: Coder | FieldPair) -> Entries:
+    def placed(entries: Entries, owner: Coder | FieldCross) -> Entries:
         # An owner without features has only padding, which must still point at some feature.
         return Entries(entries.features + (starts[owner.name][0] if owner.size else 0), entries.values)
 

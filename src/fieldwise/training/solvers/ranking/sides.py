@@ -20,7 +20,7 @@ from fieldwise.tables.table import Batch
 def fields_reading(encoder: Encoder, columns: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
     """Tells whether each field reads any of `columns`, and whether it reads any other."""
     sources = {name: set(coder.sources) for coder in encoder.coders for name in coder.field_names}
-    sources |= {pair.name: sources[pair.kind.fields[0]] | sources[pair.kind.fields[1]] for pair in encoder.pairs}
+    sources |= {pair.name: set().union(*(sources[name] for name in pair.kind.fields)) for pair in encoder.pairs}
     read = [sources[name] for name in encoder.field_names]
     reads_these = np.array([not names.isdisjoint(columns) for names in read])
     reads_others = np.array([bool(names - set(columns)) for names in read])

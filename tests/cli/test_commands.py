@@ -113,6 +113,7 @@ def test_users_text_stays_text(cli):
         (["predict", "train.csv", "train.csv"], "not a fieldwise model"),
         (["predict", "absent.fw", "train.csv"], "absent.fw: No such file"),
         (["evaluate", "model.fw", "train.csv", "--by", "town"], "no column 'town'"),
+        (["train", "train.csv", "--target", "", "-o", "m.fw"], "name is empty"),
         (["fit"], "fit"),
     ],
 )

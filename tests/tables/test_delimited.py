@@ -83,6 +83,11 @@ def test_rows_of_separators_alone_teach_nothing(clean):
         assert (fitted(saved(CLEAN + ",,,,\n,,,,\n")).factors_ == clean.factors_).all()
 
 
+def test_a_row_of_totals_is_pointed_out(clean):
+    with pytest.warns(fw.FieldwiseWarning, match="line 122 looks like a row of totals"):
+        clean.predict(saved(CLEAN + "Total,,,1200.5,57\n"))
+
+
 def test_several_files_match_their_columns_by_name(clean):
     saved(TABLE[:50].write_csv(), "part-1.csv")
     saved(TABLE[50:].select(TABLE.columns[::-1]).write_csv(separator=";"), "part-2.csv")
@@ -136,6 +141,7 @@ def with_cell(line, column, cell):
         (with_cell(40, 4, "maybe"), "'maybe'.*line 40"),
         (with_cell(40, 2, "Oslo,Norway"), "line 40 has 6 cells"),
         (with_cell(40, 2, '"Oslo'), "line 40 has a stray or unclosed quote"),
+        ("Who,,Where,,\n" + CLEAN, "header has two lines"),
         (CLEAN[:-9], "line 121 has"),
         ("Clicks in May\n" + CLEAN, "title above the header"),
         ("\n".join(LINES), "--no-header"),

@@ -138,6 +138,13 @@ def test_two_colons_separate_titles_with_commas_and_quotes(separator):
     assert [list(row) for row in zip(*found.values(), strict=True)] == [*rows, ["4", "Quoted", "B"]]
 
 
+def test_quotes_may_be_escaped_as_spark_escapes_them():
+    text = r'a,b|"say \"hi\", Bo",C:\tmp|"5\"","C:\\tmp, x"|'.replace("|", "\n")
+    assert cells(saved("spark.csv", text)) == {"a": ['say "hi", Bo', '5"'], "b": [r"C:\tmp", r"C:\tmp, x"]}
+    plain = pl.DataFrame({"a": ["ends, in\\", 'has \\" inside'], "b": ["x", "y"]})
+    assert cells(saved("plain.csv", plain)) == plain.to_dict(as_series=False)
+
+
 def test_two_colons_in_names_are_no_separator_and_hive_s_is_one():
     assert cells(saved("pig.csv", "a::x,a::y\n1,2\n")) == {"a::x": ["1"], "a::y": ["2"]}
     assert cells(fw.Files(saved("000000_0", "1\x01a b\n"), header=False)) == {"x0": ["1"], "x1": ["a b"]}

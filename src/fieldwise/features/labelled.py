@@ -35,6 +35,8 @@ class Labelled:
         given = table = open_table(data)
         if y is None and implied_target:
             y = implied_target
+        if isinstance(y, str) and not y:
+            raise FieldwiseError("The target's name is empty. Name the column to predict (--target).")
         if y is None and not (table.is_sparse and LABEL in table.names):
             raise FieldwiseError(
                 "A fit requires y to be passed, but the target y is None. Name the column to predict (--target)."

@@ -21,6 +21,7 @@ _SEPARATORS = ",\t;|\x01"  # The last is Hive's.
 _STAND_IN = "\x1f"  # for a separator of several characters, which neither parser takes: ASCII's unit separator
 _SAMPLE_LINES = 100  # enough for a list of genres to differ in length from the first
 _QUOTED_CELL = re.compile(rf'"(?<![^{_STAND_IN}\n]")((?:[^"{_STAND_IN}\n]|"")*)"(?=[{_STAND_IN}\n])')
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 _SAMPLE_ROWS = 2000  # enough to show a decimal mark, and few enough to cost nothing
 _NUMBER_WITH_COMMA = r"^\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*$"
 _THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}[,.]\d{3}\s*$"
@@ -38,12 +39,30 @@ def find_separator(head: str) -> str:
     return "::" if is_steady("::") and not is_steady(commonest) else commonest
 
 
+def _with_doubled_quotes(text: str, separator: str) -> str:
+    """Respell quotes that are escaped by a backslash, as Spark's are, if one stands where CSV allows no quote."""
+    ends = re.escape(separator) + "\n"
+    if not re.search(rf'\\"[^"{ends}]', text):
+        return text
+
+    def doubled(cell: re.Match[str]) -> str:
+        return re.sub(r'\\(["\\])', lambda escaped: escaped[1].replace('"', '""'), cell[0])
+
+    return re.sub(rf'"(?<![^{ends}]")(?:[^"\\]|\\.)*+"(?=[{ends}])', doubled, text)
+
+
 def _unquoted(line: str) -> str:
     return re.sub('"[^"]*"', "", line)
 
 
 def _is_preamble(line: str) -> bool:
     return not line.strip(_SEPARATORS + " \n") or line.startswith("sep=")
+
+
+def _is_total(first_column: pl.Series) -> bool:
+    """Tell whether the last row is labelled as a spreadsheet labels its sums, and no other row is."""
+    label = first_column[-1] or ""
+    return bool(_TOTAL.fullmatch(label.strip())) and (first_column == label).sum() == 1
 
 
 def _decimal_mark(frame: pl.DataFrame) -> str | None:
@@ -94,7 +113,7 @@ class DelimitedFile(FileTable):
     def _delimited(self, text: str) -> str:
         """Put one character between the cells. Where there were several, also take the quotes off quoted cells."""
         if self._has_quoting:
-            return text
+            return _with_doubled_quotes(text, self.separator) if "\\" in text else text
         text = text.replace(self.separator, _STAND_IN)
         return _QUOTED_CELL.sub(lambda cell: cell[1].replace('""', '"'), text) if '"' in text else text
 
@@ -112,6 +131,8 @@ class DelimitedFile(FileTable):
             return " Remove any title above the header, or give --separator if that is several columns."
         if self.is_named and any(re.fullmatch(r"-?[\d.]+", name) for name in self.names):
             return " If the first line is data, give --no-header."
+        if "" in self._all_names[1:-1]:
+            return " If the header has two lines, keep only the one that names every column."
         return ""
 
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
@@ -131,6 +152,8 @@ class DelimitedFile(FileTable):
                 if frame.width > 2 and not has_warned and all(frame.null_count().row(0)):
                     has_warned = self._warn_of_empty_rows(frame, line + lines)
                 every = frame.get_columns()
+                if len(lines) > 1 and _is_total(every[0]):
+                    warn(f"{self.path}, line {line + lines[-1]} looks like a row of totals. If it is, remove it.")
                 columns = {name: every[i].alias(name) for name, i in wanted.items()}
                 if len(lines):
                     yield Batch(columns, line + lines, f"{self.path}, line", self.decimal)

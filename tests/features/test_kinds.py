@@ -11,8 +11,7 @@ from sklearn.metrics import roc_auc_score
 from support import QUICK, entries
 
 import fieldwise as fw
-from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, canonical_keys, keys_of
-from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical
+from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, keys_of
 
 
 def fitted(table, **columns):
@@ -216,17 +215,6 @@ def test_counting_is_bounded_and_keeps_what_is_frequent():
         largest = max(largest, vocabulary.index.size)
     vocabulary.end_pass(policy)
     assert largest < 1600 and sorted(vocabulary.index.keys) == list(range(10))
-
-
-@given(
-    st.lists(
-        st.text("0.7- nNaA/tTrue\u00a0\t", max_size=6) | st.sampled_from(MISSING_MARKERS + BOOLEANS).map(str.upper),
-        min_size=20,
-    )
-)
-def test_the_quick_way_to_keys_equals_respelling_everything(texts):
-    texts = pl.Series([*texts, "7.0", "-7.00", "70", "7.", "False", "7\u00a0"])
-    assert canonical_keys(texts)[0].tolist() == keys_of(canonical(texts)).tolist()
 
 
 @given(st.lists(st.text(max_size=30), min_size=1))

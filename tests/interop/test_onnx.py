@@ -156,7 +156,7 @@ def test_dates_in_training_are_passed_as_seconds(tmp_path):
     [
         ("price", np.inf, "'price' is infinite"),
         ("age", "1,5", "'age' is not a number"),
-        ("when", 1.7e12, "'when' is too large for seconds"),
+        ("when", 1e21, "'when' is too large for a time"),
         ("tags", "[a, b]", "'tags' is in brackets"),
         ("shares", "1 1 1 1 1 1", "'shares' must hold one weight for each item"),
         ("city", "Oslo\r", "'city' has a tab, a line end"),
@@ -210,12 +210,10 @@ def test_a_matrix_keeps_the_fields_of_its_columns(tmp_path):
 
 
 def test_kinds_that_onnx_cannot_compute_are_refused_by_name(tmp_path):
-    columns = {"city": fw.Text(), "user": fw.Categorical(hash_size=8), "past": fw.History("user", "item", "price")}
+    columns = {"city": fw.Text(char_ngrams=2)}
     columns |= {"price": fw.Timestamp(), "price_id": fw.Categorical(source="price")}
     model = fw.FMClassifier(**QUICK, columns=columns).fit(clicks(), "clicked")
-    with pytest.raises(
-        fw.FieldwiseError, match=r"'city' is Text.*'past' is a Hist.*'price' is a Time.*'user' is hashed"
-    ):
+    with pytest.raises(fw.FieldwiseError, match=r"'city' is Text with char_ngrams.*'price' is a Time"):
         model.export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 

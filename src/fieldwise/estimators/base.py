@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -79,7 +80,7 @@ class Estimator(BaseEstimator):
             else:
                 settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None)
                 data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target)
-                self._fitted = fit.fit(data, settings, None, progress, target)
+                self._fitted = fit.fit(replace(data, starts_a_stream=True), settings, None, progress, target)
                 self._inputs = files_read(vars(settings))
         self._inputs, self._is_updated = self._inputs | files_read({}, data), True
         return self

@@ -147,7 +147,7 @@ def _shown(batch: Batch, name: str) -> pl.Series:
     series = batch.columns[name]
     if isinstance(series.dtype, pl.List | pl.Array):
         return series.cast(pl.List(pl.String)).list.join("|").fill_null("")
-    return batch.cells(name).texts()
+    return series.struct.json_encode() if series.dtype == pl.Struct else batch.cells(name).texts()
 
 
 class Explainer:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError, listed
+from fieldwise.errors import FieldwiseError, listed, quoted, warn
 from fieldwise.features import kinds
 from fieldwise.features.coders import categories, numbers
 from fieldwise.features.coders.base import Coder
@@ -19,7 +19,7 @@ from fieldwise.features.coders.sparse import SparseCoder
 from fieldwise.features.coders.timestamps import TimestampCoder
 from fieldwise.features.feature_space import FeatureSpace
 from fieldwise.features.labelled import Labelled
-from fieldwise.features.planning import Fields, plan_kinds, sparse_coder
+from fieldwise.features.planning import Fields, plan_kinds, review_kinds, sparse_coder
 from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.tables.table import Table
 
@@ -75,13 +75,14 @@ class Encoder(FeatureSpace):
         """
         if table.is_sparse:
             return cls([sparse_coder(table, columns, fields)], {}, {})
-        planned, inferred = plan_kinds(table, columns, fields, exclude, n_threads, data)
+        planned, inferred, tentative = plan_kinds(table, columns, fields, exclude, n_threads, data)
         encoder = cls(
             [_coder(name, kind) for name, kind in planned.items() if not isinstance(kind, kinds.Cross | kinds.Ignore)],
             {name: kind for name, kind in planned.items() if isinstance(kind, kinds.Cross)},
             {name: "as declared" for name, kind in planned.items() if isinstance(kind, kinds.Ignore)},
         )
-        encoder.inferred = inferred
+        encoder.inferred, encoder.tentative = inferred, tentative
+        encoder.expects_more = bool(data and data.starts_a_stream)
         if leaked := [name for name in encoder.sources if table.find(name) in exclude]:
             raise FieldwiseError(f"{listed(leaked)} is the target or a weight, so it cannot be a feature too.")
         if not encoder.coders:
@@ -91,6 +92,18 @@ class Encoder(FeatureSpace):
     def redeclare(self, changed: Mapping[str, kinds.Kind]) -> None:
         """Give columns other kinds, before it learns."""
         self.coders = [_coder(c.name, changed[c.name]) if c.name in changed else c for c in self.coders]
+
+    def review(self, data: Labelled) -> None:
+        """Before an update: warn of the columns that its rows show to be ids, and which the first rows did not."""
+        names = [name for name in self.tentative if data.table.find(name)]
+        settled, ids = review_kinds(data, names) if names else ([], [])
+        self.tentative = [name for name in self.tentative if name not in settled]
+        for name in ids:
+            fate = "left out" if name in self.left_out else "taken for a quantity"
+            warn(
+                f"Column {quoted(name)} now looks like ids, but was {fate} when the model was first fitted, and an "
+                "update cannot change that. Declare it Categorical, and train again."
+            )
 
     def _end_pass(self, policy: VocabularyPolicy, n_threads: int) -> dict[Coder, np.ndarray]:
         """Side tables are read after the first pass, so that workers need neither their files nor their rows."""
@@ -108,5 +121,8 @@ class Encoder(FeatureSpace):
         parts: list[Coder | FieldCross] = [*coders, *encoder.pairs]
         for part, saved in zip(parts, [*state["coders"], *state["pairs"]], strict=True):
             part.restore(saved["state"])
-        encoder.updates = state["updates"]
+        encoder.updates, encoder.tentative = state["updates"], list(state["tentative"])
+        for pair in encoder.pairs:
+            if not set(pair.kind.fields) <= set(encoder.field_names):
+                raise ValueError(f"the cross {pair.name!r} names a field that is not there")
         return encoder

@@ -17,6 +17,7 @@ from fieldwise.features.coders import categories
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.coders.crosses import FieldCross, Spans
 from fieldwise.features.coders.sparse import SparseCoder
+from fieldwise.features.inference import ROWS_TO_BE_SURE
 from fieldwise.features.vocabulary import MAX_CANDIDATES, VocabularyPolicy
 from fieldwise.kernels.team import run_each
 from fieldwise.limits import MAX_FEATURES, MAX_FIELDS
@@ -59,6 +60,8 @@ class FeatureSpace:
         self.pairs: list[FieldCross] = []  # one for each set of fields that they cross
         self.left_out = left_out  # the reason for each column that is not used
         self.inferred: set[str] = set()  # the columns whose kind was not declared
+        self.tentative: list[str] = []  # those of them that more rows could show to be ids
+        self.expects_more = False  # Its first rows are the start of a stream.
         self.updates = -1  # 0 once it has learnt, and then one more with each partial_fit
 
     @property
@@ -171,13 +174,15 @@ class FeatureSpace:
     def _leave_out_row_ids(self) -> None:
         needed = {coder.owner.name for coder in self.coders if coder.owner is not coder}
         needed |= {name for cross in self.crosses.values() for name in cross.fields}
+        fewest_rows = ROWS_TO_BE_SURE if self.expects_more else _ROWS_TO_SHOW_AN_ID
         for coder in list(self.coders):
             if isinstance(coder, categories.CategoricalCoder) and coder.name in self.inferred - needed:
-                is_unique = coder.vocabulary.size == 0 and coder.vocabulary.n_counted >= _ROWS_TO_SHOW_AN_ID
+                is_unique = coder.vocabulary.size == 0 and coder.vocabulary.n_counted >= fewest_rows
                 if is_unique and len(self.coders) > 1:
                     self.coders.remove(coder)
                     if coder.source == coder.name:  # A column's second field goes without a word.
                         self.left_out[coder.name] = "unique to each row"
+                        self.tentative.append(coder.name)
 
     def _pair_fields(self) -> None:
         plain = self.field_names
@@ -250,5 +255,6 @@ class FeatureSpace:
             "pairs": [saved(pair) for pair in self.pairs],
             "crosses": {name: kinds.kind_as_dict(cross) for name, cross in self.crosses.items()},
             "left_out": self.left_out,
+            "tentative": self.tentative,
             "updates": self.updates,
         }

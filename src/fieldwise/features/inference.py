@@ -8,6 +8,7 @@ import polars as pl
 
 from fieldwise.errors import quoted, warn
 from fieldwise.features import id_trial, kinds
+from fieldwise.features.coders.categories import CJK
 from fieldwise.features.id_trial import Evidence
 from fieldwise.tables.cells import Cells, canonical
 from fieldwise.tables.lists import BRACKETED, items_of
@@ -22,12 +23,12 @@ _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "epoch", "at"}
 _PERIOD_WORDS = {"hour", "day", "month", "dt", "period"}
 _FEW_VALUES = 20
 _ROWS_FOR_BINS = 1000
+ROWS_TO_BE_SURE = 1000  # In fewer, ids may not repeat, and so look like quantities or like row numbers.
 _HEAD_ROWS = 2000  # enough to show how a column is written
 _LEAST_GAIN = 0.005  # of the target's variance, for a second field. Less is lost again in the noise that it brings.
 _NAMED_TIMES = (3e8, 4e9)  # seconds, from 1979 to 2096
 _UNNAMED_TIMES = (7.9e8, 2.2e9)  # from 1995 to 2039
-_CJK = r"\p{Han}\p{Hiragana}\p{Katakana}"
-_A_WORD = rf"[{_CJK}]{{2}}|[^\s{_CJK}]*[\p{{L}}--{_CJK}][^\s{_CJK}]*"  # Words there average about two characters.
+_A_WORD = rf"[{CJK}]{{2}}|[^\s{CJK}]*[\p{{L}}--{CJK}][^\s{CJK}]*"  # Words there average about two characters.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Guess:
     kind: kinds.Kind
     second: kinds.Kind | None = None  # another field for the same column, where it is used both ways
     otherwise: kinds.Kind | None = None  # its kind but for the target's evidence of ids, if that decided
+    is_tentative: bool = False  # whole numbers, taken for quantities on too few rows
 
 
 def _words(name: str) -> list[str]:
@@ -145,8 +147,9 @@ def _number_guess(name: str, numbers: np.ndarray, is_named: bool, outcomes: np.n
 def _tried_guess(values: np.ndarray, counts: np.ndarray, quantity: kinds.Kind, evidence: Evidence) -> Guess:
     """Whole numbers are ids if the target says so and they lie as ids do. In doubt they are used both ways."""
     act_as_ids = evidence.own_share > 0.5
+    is_tentative = bool(counts.sum() < ROWS_TO_BE_SURE and values[0] >= 0 and values[-1] > _FEW_VALUES)
     if len(values) <= _FEW_VALUES:
-        return Guess(kinds.Categorical(), None, quantity) if act_as_ids else Guess(quantity)
+        return Guess(kinds.Categorical(), None, quantity) if act_as_ids else Guess(quantity, is_tentative=is_tentative)
     is_even, is_dense = _is_even(values, counts), len(values) > np.ptp(values) / 4
     are_amounts = values[0] < 0 or _are_round(values).mean() > 0.8 or np.sum(counts == 1) > counts.sum() / 2
     if act_as_ids and (is_even or is_dense) and not are_amounts:
@@ -155,7 +158,7 @@ def _tried_guess(values: np.ndarray, counts: np.ndarray, quantity: kinds.Kind, e
     # Ids that matter only in pairs show nothing in the trial.
     if ids_pay or (not evidence.has_trend and _numbers_things(values, counts)):
         return Guess(quantity, kinds.Categorical(), quantity)
-    return Guess(quantity)
+    return Guess(quantity, is_tentative=is_tentative)
 
 
 def _list_kind(cells: Cells, separator: str) -> kinds.Kind:
@@ -194,7 +197,7 @@ def _text_guess(cells: Cells, texts: pl.Series) -> Guess:
             f"Column {quoted(cells.series.name)} holds numbers with a unit, such as {quoted(texts[0])}, "
             "and is read as categories. Save them bare to use them as numbers."
         )
-    return _phrase_guess(cells, texts) if share(rf"\s|[{_CJK}]") else Guess(kinds.Categorical())
+    return _phrase_guess(cells, texts) if share(rf"\s|[{CJK}]") else Guess(kinds.Categorical())
 
 
 def _are_versions(texts: pl.Series) -> bool:

@@ -25,6 +25,7 @@ class Labelled:
     weight: str | None = None
     trials: str | None = None
     implied_target: str | None = None  # stands for the target in tables that have none
+    starts_a_stream: bool = False  # These are the first rows of many, as in a first partial_fit.
 
     @classmethod
     def of(

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,12 +14,12 @@ from fieldwise.errors import FieldwiseError, listed
 from fieldwise.features import kinds
 from fieldwise.features.coders.sparse import SparseCoder
 from fieldwise.features.id_trial import outcomes_of
-from fieldwise.features.inference import Guess, infer_kind, measure_kind
+from fieldwise.features.inference import ROWS_TO_BE_SURE, Guess, infer_kind, measure_kind
 from fieldwise.features.labelled import Labelled
 from fieldwise.kernels.team import run_each
 from fieldwise.limits import MAX_FIELDS
 from fieldwise.tables.cells import Cells, canonical
-from fieldwise.tables.table import Batch, Table
+from fieldwise.tables.table import TYPED_NAME, Batch, Table
 from fieldwise.tables.times import format_of
 
 Fields = Sequence[Any] | Mapping[str, Sequence[Any]]
@@ -27,6 +28,12 @@ _DECLARED_TYPES: dict[str | None, kinds.Kind] = {
     "token_seq": kinds.MultiValued(separator=" "),
     "float_seq": kinds.Vector(separator=" "),
 }
+
+
+class Plan(NamedTuple):
+    kinds: dict[str, kinds.Kind]  # of every field
+    inferred: set[str]
+    tentative: list[str]  # the columns that more rows could show to be ids
 
 
 def _groups(fields: Fields, columns: Sequence[Any]) -> dict[str, list[Any]]:
@@ -88,7 +95,8 @@ def _is_attribute(batch: Batch, name: str, ids: list[str], rivals: list[str]) ->
 
 
 def _guess(table: Table, outcomes: np.ndarray | None, cells: Cells) -> Guess | None:
-    declared = table.types.get(cells.series.name)
+    typed = TYPED_NAME.fullmatch(cells.series.name)
+    declared = table.types.get(cells.series.name, typed[2] if typed else None)
     if declared in _DECLARED_TYPES:
         return Guess(_DECLARED_TYPES[declared])
     if declared == "float":
@@ -154,8 +162,8 @@ def plan_kinds(
     exclude: Sequence[str],
     n_threads: int,
     data: Labelled | None = None,
-) -> tuple[dict[str, kinds.Kind], set[str]]:
-    """Every field's kind, and the names of those that were inferred, with the help of `data`'s target if given.
+) -> Plan:
+    """Gives every field a kind, with the help of `data`'s target if that is given.
 
     Fields are in order of name, so that the order of a table's columns does not change its model.
     """
@@ -170,6 +178,24 @@ def plan_kinds(
     table.match([name for name, kind in declared.items() if isinstance(kind, kinds.Ignore)])
     ids = [kind.source or name for name, kind in declared.items() if isinstance(kind, kinds.Categorical)]
     guesses = _guesses(table, [name for name in available if name not in taken], ids, data, n_threads)
+    tentative = [name for name, guess in guesses.items() if guess.is_tentative]
+    if data and data.starts_a_stream:  # An update cannot add a field, so each that may be needed is there from now on.
+        guesses |= {name: replace(guesses[name], second=kinds.Categorical()) for name in tentative}
+        tentative = []
     inferred = _fields_of(guesses, {*table.names, *declared})
     every = _with_digit_formats(table, declared) | inferred
-    return {name: every[name] for name in sorted(every, key=_alphabetical)}, set(inferred)
+    return Plan({name: every[name] for name in sorted(every, key=_alphabetical)}, set(inferred), sorted(tentative))
+
+
+def review_kinds(data: Labelled, names: list[str]) -> tuple[list[str], list[str]]:
+    """Gives those of the columns on which the first rows of `data` leave no doubt, and those of them that are ids."""
+    batch = next(data.batches(names), None)
+    if batch is None:
+        return [], []
+    ids, outcomes = [], outcomes_of(batch, data)
+    for name in names:
+        repeats = _distinct(batch, name) < len(batch) / 2 and len(batch) >= ROWS_TO_BE_SURE / 10
+        with suppress(FieldwiseError):  # A fault in the rows is left for the update to report.
+            guess = infer_kind(batch.cells(name), True, outcomes) if repeats else None
+            ids += [name] if guess and isinstance(guess.kind, kinds.Categorical) else []
+    return names if len(batch) >= ROWS_TO_BE_SURE else ids, ids

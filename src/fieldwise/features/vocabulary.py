@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,18 +11,16 @@ import nanoarrow
 import numpy as np
 import polars as pl
 
+from fieldwise.checks import check_array
 from fieldwise.kernels import hashing
 from fieldwise.rows import offsets_of
-from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical
+from fieldwise.tables.spelling import CURRENT, Spelling
 
 MAX_CANDIDATES = 2**22  # values below their minimum count that a pass holds; each takes about 60 bytes
 # A feature shared by fewer singletons (values seen once) than this would learn too little, so each keeps its feature.
 _ENOUGH_SINGLETONS = 20
 _VIEW_BYTES = 16  # the size of one of Arrow's string views
-# For each byte, whether a missing marker or a boolean can start with it.
-_STARTS_A_WORD = np.array(
-    [any(word[:1] == chr(byte).lower() for word in MISSING_MARKERS + BOOLEANS) for byte in range(256)]
-)
+_FEWEST_REMEMBERED = 2**16  # sightings of rare values that a model keeps, or as many as it has values; 4 bytes each
 
 
 @dataclass(frozen=True)
@@ -47,43 +46,55 @@ def texts_state(texts: pl.Series) -> dict[str, np.ndarray]:
 
 
 def texts_from(state: dict[str, Any]) -> pl.Series:
+    check_array("a vocabulary's text", state["text"], np.uint8, None)
+    check_array("a vocabulary's lengths", state["lengths"], np.unsignedinteger, None)
+    if state["lengths"].sum() != len(state["text"]):
+        raise ValueError("a vocabulary's lengths do not fit its text")
     text, offsets = state["text"].tobytes(), offsets_of(state["lengths"]).tolist()
     return pl.Series([text[a:b].decode() for a, b in pairwise(offsets)], dtype=pl.String)
 
 
-def _hashed(texts: pl.Series) -> tuple[np.ndarray, np.ndarray]:
-    """Each text's key, and whether `canonical` might change it. The kernel reads Polars' own memory."""
-    keys, is_doubtful = np.empty(len(texts), np.uint64), np.empty(len(texts), bool)
+def _string_views(texts: pl.Series) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    """For each chunk: its rows, its views, and where its buffers lie. The kernels read Polars' own memory."""
     done = 0
     for chunk in filter(len, nanoarrow.c_array_stream(texts)):
         if chunk.schema.format != "vu" or chunk.null_count:
             raise TypeError("keys need string views without nulls")
         views = np.frombuffer(chunk.view().buffer(1), np.uint8)[_VIEW_BYTES * chunk.offset :]
         # Arrow's buffers are the validity mask, the views, those that hold long texts, and their sizes.
-        buffers = np.array(chunk.buffers[2:-1], np.int64) - views.ctypes.data
-        part = np.s_[done : done + len(chunk)]
-        hashing.hash_views(views, buffers, _STARTS_A_WORD, keys[part], is_doubtful[part])
+        yield np.s_[done : done + len(chunk)], views, np.array(chunk.buffers[2:-1], np.int64) - views.ctypes.data
         done += len(chunk)
-    return keys, is_doubtful
 
 
 def keys_of(texts: pl.Series) -> np.ndarray:
     """A stable 64-bit key for each text. There must be no nulls."""
-    return _hashed(texts)[0]
+    keys = np.empty(len(texts), np.uint64)
+    for rows, views, buffers in _string_views(texts):
+        hashing.hash_views(views, buffers, keys[rows])
+    return keys
 
 
-def canonical_keys(texts: pl.Series, known: KeyIndex | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """`keys_of(canonical(texts))`, and the positions of the few texts that were respelled to get them.
+def _respell(texts: pl.Series, spelling: Spelling, keys: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """Gives those of the marked texts that `spelling` might change the keys that they then have, and their positions."""
+    for rows, views, buffers in _string_views(texts) if marks.any() else ():
+        hashing.mark_doubtful(views, buffers, marks[rows])
+    if len(doubtful := np.flatnonzero(marks)):
+        codes = KeyIndex().add(keys[doubtful])
+        one_of_each = np.empty(codes.max() + 1, np.int64)
+        one_of_each[codes] = doubtful
+        keys[doubtful] = keys_of(spelling.of_all(texts.gather(one_of_each)))[codes]
+    return doubtful
 
-    Texts whose keys are `known` are canonical already.
-    """
-    keys, is_doubtful = _hashed(texts)
-    doubtful = np.flatnonzero(is_doubtful)
-    if known and len(doubtful):
-        doubtful = doubtful[known.find(keys[doubtful]) < 0]
-    if len(doubtful):
-        keys[doubtful] = keys_of(canonical(texts.gather(doubtful)))
-    return keys, doubtful
+
+def value_keys(texts: pl.Series, spelling: Spelling = CURRENT) -> np.ndarray:
+    """Gives `keys_of(spelling.of_all(texts))`, without the cost of respelling the texts that it would leave alone."""
+    keys = keys_of(texts)
+    _respell(texts, spelling, keys, np.ones(len(keys), bool))
+    return keys
+
+
+def _fingerprints(keys: np.ndarray) -> np.ndarray:
+    return (keys >> np.uint64(32)).astype(np.uint32)
 
 
 class KeyIndex:
@@ -130,30 +141,52 @@ class Vocabulary:
     Between the first count and `end_pass`, the index also holds candidates: new values that may prove too rare to keep.
     """
 
-    def __init__(self, min_count: int | None = None) -> None:
-        self.min_count = min_count
+    def __init__(self, min_count: int | None = None, spelling: Spelling = CURRENT) -> None:
+        self.min_count, self.spelling = min_count, spelling
         self.size = 0
         self.n_counted = self.n_distinct = 0  # in the last pass
+        self.unseen_share = 0.0  # that which more rows like the last pass's would have (Good and Turing's estimate)
         self.index = KeyIndex()
         self.texts = pl.Series(dtype=pl.String)  # stays empty where bare keys are counted
         self._last_seen = np.empty(0, np.int32)
         self._counts = np.empty(0, np.int64)
+        self._remembered = np.empty(0, np.uint32)  # a fingerprint for each sighting of a rare text, oldest first
+
+    def _look_up(self, texts: pl.Series) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each text's key and number, and the positions of those that were respelled. One that is known needs none."""
+        keys = keys_of(texts)
+        found = self.index.find(keys)
+        if len(respelled := _respell(texts, self.spelling, keys, found < 0)):
+            found[respelled] = self.index.find(keys[respelled])
+        return keys, found, respelled
 
     def find_texts(self, texts: pl.Series) -> np.ndarray:
         """Each text's number, or −1."""
-        return self.index.find(canonical_keys(texts, self.index)[0])
+        return self._look_up(texts)[1]
 
     def count_texts(self, texts: pl.Series, policy: VocabularyPolicy) -> None:
-        keys, respelled = canonical_keys(texts, self.index)
-        found = self.index.find(keys)
+        keys, found, respelled = self._look_up(texts)
         if len(missed := np.flatnonzero(found < 0)):
             before = self.index.size
             found[missed] = self.index.add(keys[missed])
             rows = np.empty(self.index.size - before, np.int64)
             rows[found[missed] - before] = missed
-            new = canonical(texts.gather(rows)) if len(respelled) else texts.gather(rows)
+            new = texts.gather(rows)
+            if len(respelled) and len(changed := np.flatnonzero(keys_of(new) != keys[rows])):
+                new = new.scatter(changed, self.spelling.of_all(new.gather(changed)))
             self.texts.append(copied(new))
         self._tally(found, policy)
+
+    def respell(self, spelling: Spelling) -> None:
+        """In the first pass: take another spelling, and add up the counts of the texts that it makes one."""
+        self.spelling = spelling
+        keys = value_keys(self.texts, spelling)
+        if len(changed := np.flatnonzero(keys != self.index.keys)):
+            texts = self.texts.clone().scatter(changed, spelling.of_all(self.texts.gather(changed)))
+            self.index = KeyIndex()
+            found = self.index.add(keys)
+            self._counts = np.bincount(found, self._counts[: len(found)]).astype(np.int64)
+            self.texts = texts.gather(np.unique(found, return_index=True)[1])
 
     def count_keys(self, keys: np.ndarray, policy: VocabularyPolicy) -> None:
         found = self.index.find(keys)
@@ -170,8 +203,9 @@ class Vocabulary:
         self._counts[found] += other._counts[: len(found)]
         return found
 
-    def _threshold(self, policy: VocabularyPolicy) -> int:
-        return self.min_count or (1 if policy.update else 2)
+    @property
+    def _threshold(self) -> int:
+        return self.min_count or 2
 
     def _tally(self, found: np.ndarray, policy: VocabularyPolicy) -> None:
         if len(self._counts) < self.index.size:
@@ -180,7 +214,7 @@ class Vocabulary:
         if self.index.size - self.size <= policy.max_candidates:
             return
         counts = self._counts[: self.index.size]
-        candidates = self.size + np.flatnonzero(counts[self.size :] < self._threshold(policy))
+        candidates = self.size + np.flatnonzero(counts[self.size :] < self._threshold)
         if len(candidates) > policy.max_candidates:  # Forget the half that was seen least, oldest first.
             forgotten = candidates[np.argsort(counts[candidates], kind="stable")[: len(candidates) // 2]]
             self._keep(np.delete(np.arange(self.index.size), forgotten))
@@ -199,13 +233,16 @@ class Vocabulary:
         old, total = self.size, self.index.size
         self._counts = counts = np.pad(self._counts[:total], (0, max(total - len(self._counts), 0)))
         self.n_counted, self.n_distinct = int(counts.sum()), int(np.count_nonzero(counts))
-        threshold = self._threshold(policy)
-        if self.min_count is None and np.count_nonzero(counts == 1) < _ENOUGH_SINGLETONS:
+        sightings, threshold = counts[old:] + self._earlier_sightings(self.index.keys[old:]), self._threshold
+        self.unseen_share = float(counts[old:][sightings < max(threshold, 2)].sum() / max(self.n_counted, 1))
+        if self.min_count is None and np.count_nonzero(sightings == 1) < _ENOUGH_SINGLETONS:
             threshold = 1
+        if len(self.texts):
+            self._remember(old + np.flatnonzero(sightings < threshold), policy)
         last_seen = np.where(counts > 0, policy.update, np.pad(self._last_seen, (0, total - old))).astype(np.int32)
         updates_unseen = policy.update - last_seen[:old]
         staying = np.flatnonzero(updates_unseen < (policy.forget_after or np.inf))
-        new = old + np.flatnonzero(counts[old:] >= threshold)
+        new = old + np.flatnonzero(sightings >= threshold)
         most_frequent_first = np.lexsort((self.index.keys[new], -counts[new]))
         kept = np.concatenate([staying, new[most_frequent_first]])
         if order is not None:
@@ -216,13 +253,33 @@ class Vocabulary:
         moved[kept] = np.arange(len(kept))
         return moved[:old]
 
+    def _earlier_sightings(self, keys: np.ndarray) -> np.ndarray | int:
+        if not len(self._remembered):
+            return 0
+        remembered, wanted = np.sort(self._remembered), _fingerprints(keys)
+        return np.searchsorted(remembered, wanted, "right") - np.searchsorted(remembered, wanted)
+
+    def _remember(self, rare: np.ndarray, policy: VocabularyPolicy) -> None:
+        """Note the sightings of values that stay rare, so that later updates count on from them."""
+        room = max(_FEWEST_REMEMBERED, self.index.size - len(rare))
+        sightings = np.sort(np.repeat(_fingerprints(self.index.keys[rare]), self._counts[rare]))
+        earlier = self._remembered[:0] if policy.forget_after else self._remembered
+        self._remembered = np.concatenate([earlier, sightings])[-room:].copy()
+
     def state(self) -> dict[str, Any]:
-        if not len(self.texts):
-            return {"keys": self.index.keys, "last_seen": self._last_seen}
-        return texts_state(self.texts) | {"last_seen": self._last_seen}
+        held = texts_state(self.texts) if len(self.texts) else {"keys": self.index.keys}
+        remembered = {"remembered": self._remembered} if len(self._remembered) else {}
+        return held | {"last_seen": self._last_seen} | remembered
 
     def restore(self, state: dict[str, Any]) -> None:
         if "text" in state:
             self.texts = texts_from(state)
-        self.index = KeyIndex(keys_of(self.texts) if "text" in state else state["keys"])
+        keys = keys_of(self.texts) if "text" in state else state["keys"]
+        self._remembered = state.get("remembered", self._remembered[:0])
+        check_array("a vocabulary's keys", keys, np.uint64, None)
+        check_array("a vocabulary's last_seen", state["last_seen"], np.int32, len(keys))
+        check_array("a vocabulary's rare values", self._remembered, np.uint32, None)
+        self.index = KeyIndex(keys)
         self.size, self._last_seen = self.index.size, state["last_seen"]
+        if self.size != len(keys):
+            raise ValueError("a vocabulary holds a value twice")

@@ -11,7 +11,12 @@ from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import address, prefetch
 
 _AHEAD = 8  # keys between a prefetch and its use: about as many cache misses as a core can have in flight
-_ZERO, _DOT = b"0."
+_SPECIAL, _MINUS, _DIGIT, _STARTS_A_WORD = 1, 2, 4, 8
+_CLASSES = np.zeros(256, np.uint8)  # of each byte, as those bits
+_CLASSES[[*b".:+'\"", *range(128, 256)]] = _SPECIAL  # in fractions, times, exponents, printed bytes and accents
+_CLASSES[[*b"0123456789"]] = _DIGIT
+_CLASSES[[*b"?#<\\nNtTfF"]] = _STARTS_A_WORD  # a missing marker or a boolean
+_CLASSES[ord("-")] = _MINUS
 
 
 @inline
@@ -41,19 +46,19 @@ def hash_text(byte: Any, length: int) -> np.uint64:
 
 
 @inline
-def _is_doubtful(byte: Any, length: int, starts_a_word: np.ndarray) -> bool:
-    """Whether a string might have outer space, end in ".0", or be one of some words of up to 5 bytes."""
-    first, last, end = byte[0], byte[length - 1], length - 1
-    while byte[end] == _ZERO and end:
-        end -= 1
-    is_word = (length <= 5) & starts_a_word[first] & ((last < _ZERO) | (last > _ZERO + 9))
-    return is_word | (byte[end] == _DOT) | (first <= 32) | (last <= 32) | ((first | last) >= 128)
+def is_doubtful(byte: Any, length: int) -> bool:
+    """Whether a `Spelling` might change a text that is not empty: it may have outer space, or be a word or a form."""
+    classes = np.uint8(0)
+    for position in range(length):
+        classes |= _CLASSES[byte[position]]
+    first, last = byte[0], byte[length - 1]
+    is_word = (length <= len("false")) & (_CLASSES[first] & _STARTS_A_WORD != 0) & (classes & _DIGIT == 0)
+    is_exponent = (length <= len("-1e-300")) & (classes & _MINUS != 0)
+    return is_word | is_exponent | (classes & _SPECIAL != 0) | (first <= 32) | (last <= 32)
 
 
 @kernel
-def hash_views(
-    views: np.ndarray, buffers: np.ndarray, starts_a_word: np.ndarray, keys: np.ndarray, doubtful: np.ndarray
-) -> None:
+def hash_views(views: np.ndarray, buffers: np.ndarray, keys: np.ndarray) -> None:
     """A key for each of Arrow's 16-byte string views, whose data buffers start `buffers` bytes after `views`.
 
     A view is four int32: the length, then up to 12 bytes of text, or else a prefix, a buffer and an offset in it.
@@ -69,7 +74,17 @@ def hash_views(
             keys[i] = mix(mix(np.uint64(length)) ^ word >> np.uint64(64 - 8 * length))
         else:
             keys[i] = hash_text(byte, length)
-        doubtful[i] = length > 0 and _is_doubtful(byte, length, starts_a_word)
+
+
+@kernel
+def mark_doubtful(views: np.ndarray, buffers: np.ndarray, marks: np.ndarray) -> None:
+    """Of the string views that are marked, leave only the doubtful ones so."""
+    start, number = address(views, 0), address(views.view(np.int32), 0)
+    for i in range(len(marks)):
+        if marks[i]:
+            length = int(number[4 * i])
+            byte = address(start, 16 * i + 4 if length <= 12 else buffers[number[4 * i + 2]] + number[4 * i + 3])
+            marks[i] = length > 0 and is_doubtful(byte, length)
 
 
 @inline

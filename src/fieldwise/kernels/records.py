@@ -8,36 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.kernels.hashing import hash_text, slot_of
+from fieldwise.kernels.hashing import hash_text, is_doubtful, slot_of
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.sgd import ffm, fm
 from fieldwise.kernels.simd import Lanes, address, load, total, zeros
 
 # The columns of a plan: the entry's place in its row, the number of its first feature, the part of `slots` (or of
-# `edges`) and of `known` that is this column's, the size of a hashed column, and a cross's number of fields.
-PLACE, FIRST, START, STOP, KNOWN, HASH_SIZE, ORDER = range(7)
+# `edges`) and of `known` that is this column's, the size of a hashed column, the number of its spelling, whether its
+# numbers are rounded to float32, and a cross's number of fields.
+PLACE, FIRST, START, STOP, KNOWN, HASH_SIZE, SPELLING, IS_FLOAT32, ORDER = range(9)
 UNSURE = -2  # the feature of a text that may have another spelling
 _LARGEST = float(np.finfo(np.float32).max)
-_LONGEST_MARKER = len("false")  # of the missing markers and booleans
 
 
 @inline
 def _position(key: np.uint64, line: Any, slots: np.ndarray, known: np.ndarray) -> int:
     table = slots[line[START] : line[STOP]]
     return table[slot_of(key, table, known[line[KNOWN] :])]
-
-
-@inline
-def _is_plain(byte: Any, length: int) -> bool:
-    """True only of texts that `cells.canonical` leaves alone: no space outside, no point, no marker or boolean."""
-    if length == 0:
-        return True
-    is_no_marker = length > _LONGEST_MARKER
-    for i in range(length):
-        if byte[i] == ord("."):
-            return False
-        is_no_marker |= ord("0") <= byte[i] <= ord("9")
-    return is_no_marker and 32 < byte[0] < 127 and 32 < byte[length - 1] < 127
 
 
 @kernel
@@ -60,7 +47,7 @@ def find_texts(
                 stop += 1
             key, at = hash_text(address(byte, start), stop - start), row * width + line[PLACE]
             found = -1 if line[HASH_SIZE] else _position(key, line, slots, known)
-            if found < 0 and not are_spelled and not _is_plain(address(byte, start), stop - start):
+            if found < 0 and not are_spelled and stop > start and is_doubtful(address(byte, start), stop - start):
                 features[at] = UNSURE
                 n_unsure += 1
             elif line[HASH_SIZE]:
@@ -92,6 +79,8 @@ def place_numbers(
             at, low, high = row * width + line[PLACE], line[START], line[STOP]
             if abs(number) > _LARGEST:
                 return -1
+            if line[IS_FLOAT32]:
+                number = np.float64(np.float32(number))
             features[at], values[at] = line[FIRST], 1
             if np.isnan(number):
                 features[at] += 1 if high < 0 else high - low + 1
@@ -135,6 +124,15 @@ def find_crosses(
             found, at = _position(np.uint64(key), line, slots, known), start + line[PLACE]
             features[at] = absent if found < 0 else line[FIRST] + found
             values[at] = 0 if found < 0 else value
+
+
+@kernel
+def count_unseen(features: np.ndarray, fields: np.ndarray, rare: np.ndarray, counts: np.ndarray) -> None:
+    """Add each entry to `counts[0, field]`, and to `counts[1, field]` too if it has the feature `rare[field]`."""
+    for e in range(len(features)):
+        if fields[e] < len(rare):
+            counts[0, fields[e]] += 1
+            counts[1, fields[e]] += features[e] == rare[fields[e]]
 
 
 @inline

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fieldwise.errors import FieldwiseError, warn
+from fieldwise.errors import FieldwiseError, listed, warn
 from fieldwise.features.labelled import Labelled
 from fieldwise.tables.frames import Frame
 from fieldwise.tables.matrices import SparseMatrix
@@ -20,16 +20,23 @@ class Layout:
     is_named: bool
     is_sparse: bool = False
     width: int | None = None  # of a sparse matrix
+    labels: list[int] | None = None  # of a pandas frame's columns, if they are whole numbers
 
     @classmethod
     def of(cls, data: Labelled) -> Layout:
         table, not_inputs = data.given, data.not_features
         inputs = [name for name in table.names if name not in not_inputs]
-        return cls(table.names, inputs, table.is_named, table.is_sparse, table.width)
+        return cls(table.names, inputs, table.is_named, table.is_sparse, table.width, getattr(table, "labels", None))
 
     def open(self, data: Any) -> Table:
         """`data` under the training table's names. Columns without names are matched by position."""
         table = open_table(data, self.names)
+        if isinstance(table, Frame) and table.labels and self.labels:
+            labelled = table.by_labels(self.labels, self.names)
+            if set(self.inputs) <= set(labelled.names):
+                return labelled
+            if table.labels != list(range(len(table.labels))):
+                warn(f"The columns have other labels than {listed(self.labels)}, so they are matched by position.")
         if isinstance(table, Frame) and not table.is_named and self.is_sparse:
             table = SparseMatrix(table.to_numpy())
         elif isinstance(table, SparseMatrix) and not self.is_sparse:

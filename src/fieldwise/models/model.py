@@ -14,6 +14,7 @@ from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
+from fieldwise.features.unseen import counter_for
 from fieldwise.models import archive
 from fieldwise.models.consistency import background_from, check_optimizer, check_posterior
 from fieldwise.models.layout import Layout
@@ -83,7 +84,9 @@ class Model:
 
     def scores(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
         """Shape (draws, rows), before the link."""
-        scores = self.scorer.score(self.encoder.encode(batch, n_threads), n_threads)
+        rows = self.encoder.encode(batch, n_threads)
+        counter_for(self.encoder).warn_if_most(rows)
+        scores = self.scorer.score(rows, n_threads)
         if not (finite := np.isfinite(scores).all(0)).all():
             raise FieldwiseError(f"{batch.place(int(finite.argmin()))} has values too large to score. Scale them down.")
         return scores

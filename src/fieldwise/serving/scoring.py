@@ -19,6 +19,7 @@ from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
 from fieldwise.models.scorer import Scorer
 from fieldwise.rows import Rows
+from fieldwise.tables.frames import is_one_row
 from fieldwise.tables.sources import is_sparse_matrix
 
 _SHORT_LIST = 10_000  # A longer list is scored in parts, on several threads.
@@ -97,18 +98,10 @@ def score_records(model: Model, records: list[dict]) -> np.ndarray:
     return score_rows(model.scorer, for_records(model.encoder).encode(records))
 
 
-def _is_one_row(data: dict) -> bool:
-    """A dict with only collections in it is taken for columns."""
-    for value in data.values():
-        if isinstance(value, str) or not hasattr(value, "__len__"):
-            return True
-    return not data
-
-
 def score_if_records(model: Model, data: Any) -> np.ndarray | None:
     """The scores of one dict or of a short list of them; None for any other data."""
     if isinstance(data, dict) and not is_sparse_matrix(data):
-        if not _is_one_row(data):
+        if not is_one_row(data):
             return None
         records = [data if type(data) is dict else dict(data)]
     elif type(data) is list and (len(data) <= _SHORT_LIST or model.layout.is_sparse) and {*map(type, data)} == {dict}:

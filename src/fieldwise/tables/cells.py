@@ -9,11 +9,12 @@ from uuid import UUID
 import numpy as np
 import polars as pl
 
-from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.errors import FieldwiseError, quoted, warn
 
 MISSING_MARKERS = ["", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n"]
 BOOLEANS = ["true", "false"]
 _LARGEST = float(np.finfo(np.float32).max)
+_EXACT_BITS: dict[object, int] = {pl.Float32: 24, pl.Float64: 53}  # of the whole numbers that a float holds
 _GROUP_MARK = r"[ \u00a0\u2009\u202f'’]"  # Unlike a point or a comma, these can only group thousands.
 _GROUPED = rf"^[-+]?[1-9]\d{{0,2}}({_GROUP_MARK}\d{{3}})+([.,]\d+)?$"
 _DECIMAL_COMMA = r"^[-+]?(\d+,(\d\d?|\d{4,})|(0|\d{4,}),\d+)$"  # any but 1,234, where it may group thousands
@@ -32,7 +33,10 @@ _CANONICAL = (
 
 
 def canonical(texts: pl.Series) -> pl.Series:
-    """One spelling for each id: no outer spaces, 7 for 7.0, lower-case booleans, and "" for what is missing."""
+    """Tidy texts: no outer spaces, 7 for 7.0, lower-case booleans, and "" for what is missing.
+
+    Ids are compared by a `Spelling`, which starts from this.
+    """
     return texts.to_frame().select_seq(_CANONICAL).to_series()
 
 
@@ -66,7 +70,7 @@ class Cells:
             raise self.error(int(bad.argmax()), problem)
 
     def texts(self) -> pl.Series:
-        """The cells as text, with "" for null. `canonical` finishes the job."""
+        """The cells as text, with "" for null. `canonical` or a `Spelling` finishes the job."""
         series = self.series
         if series.dtype.is_nested():
             raise self.error(
@@ -85,6 +89,17 @@ class Cells:
             series = series.dt.total_microseconds()
         series = series if series.dtype == pl.String else series.cast(pl.String)
         return series.fill_null("") if series.null_count() else series
+
+    def ids(self) -> pl.Series:
+        """As `texts`, with a warning if they are floats too large to have kept the ids that they were made from."""
+        if bits := _EXACT_BITS.get(self.series.dtype.base_type()):
+            sizes = self.series.abs()
+            if ((sizes > 2.0**bits) & (sizes <= 2.0**64)).any():
+                warn(
+                    f"Column {quoted(self.series.name)} holds ids above 2**{bits} as floats, which have lost their last "
+                    "digits. One missing value does that in pandas: read the column as text, or with the dtype 'Int64'."
+                )
+        return self.texts()
 
     def parse_numbers(self) -> tuple[np.ndarray, np.ndarray]:
         """Float64 numbers, NaN where there is none, and a mask of the cells that hold something else."""

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.limits import MAX_FEATURES
 from fieldwise.rows import ranges
 from fieldwise.tables.cells import Cells
 from fieldwise.tables.lists import items_of
 
-SPARK_VECTOR = pl.Struct(
-    {"type": pl.Int64, "size": pl.Int64, "indices": pl.List(pl.Int64), "values": pl.List(pl.Float64)}
-)
-_PARTS = {field.name for field in SPARK_VECTOR.fields}
+_NUMBERS = pl.List(pl.Float64)  # pandas makes floats of indices and sizes where some are missing
+_SPARK_VECTOR = pl.Struct({"type": pl.Float64, "size": pl.Float64, "indices": _NUMBERS, "values": _NUMBERS})
+_PARTS = {field.name for field in _SPARK_VECTOR.fields}
 
 
 class Components(NamedTuple):
@@ -28,6 +28,19 @@ class Components(NamedTuple):
 def is_spark_vector(parts: object) -> bool:
     """Says whether a dict's keys are those of a Spark vector. In JSON, a dense one has no size or indices."""
     return isinstance(parts, dict) and {"type", "values"} <= parts.keys() <= _PARTS
+
+
+def spark_vectors(name: str, vectors: list[dict | None]) -> pl.Series:
+    """Makes a column of vectors that are dicts, as from JSON or from pandas."""
+
+    def plain(vector: dict) -> dict:
+        parts = {part: vector.get(part) for part in _PARTS}
+        return {part: np.asarray(value).tolist() if value is not None else None for part, value in parts.items()}
+
+    try:
+        return pl.Series(name, [vector and plain(vector) for vector in vectors], _SPARK_VECTOR)
+    except (TypeError, ValueError, pl.exceptions.PolarsError):
+        raise FieldwiseError(f"Column {quoted(name)} holds a vector whose parts are not all numbers.") from None
 
 
 def holds_spark_vectors(series: pl.Series) -> bool:

@@ -71,6 +71,7 @@ class Backend:
         self, model: Model, encoder: Encoder, data: Labelled, settings: Settings, store: Store, forget_after: int | None
     ) -> Problem:
         """Encodes the rows of an update, and lets `encoder`, a copy of the model's, grow."""
+        encoder.review(data)
         n_rows, moved = self.passes.learn(encoder, data, [], settings, forget_after=forget_after)
         self.progress.stage("Encoding", n_rows)
         pieces, _, totals = self.passes.encode(encoder, data, model.target, store, None, settings)

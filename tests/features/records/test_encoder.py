@@ -134,7 +134,7 @@ def test_many_numbers_round_alike(table):
 @given(st.lists(st.text(" \t\x1c\x85.-0٧7aNnulTRUE\\/", max_size=6) | st.text(max_size=3), min_size=30))
 @example([f"{chr(code)}7.0" for code in range(sys.maxunicode) if chr(code).isspace()])
 def test_spelling_is_canonical(texts):
-    assert list(map(values.spelling, texts)) == canonical(pl.Series(texts)).to_list()
+    assert list(map(values.tidy, texts)) == canonical(pl.Series(texts)).to_list()
 
 
 @given(st.lists(st.floats(1e-4, 9e14) | st.floats(-9e14, -1e-4), min_size=30))

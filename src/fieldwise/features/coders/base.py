@@ -10,6 +10,7 @@ import numpy as np
 from fieldwise.features.kinds import Kind
 from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows
+from fieldwise.tables.spelling import CURRENT
 from fieldwise.tables.table import Batch
 
 K = TypeVar("K", bound=Kind)
@@ -24,6 +25,7 @@ class Coder(ABC, Generic[K]):
     """
 
     size = 0  # its number of features
+    spelling = CURRENT  # of the ids that it reads
 
     def __init__(self, name: str, kind: K) -> None:
         self.name, self.kind = name, kind

@@ -9,14 +9,16 @@ import polars as pl
 
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import MISSING, RARE, Coder, K, normalized
-from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, canonical_keys
+from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, value_keys
 from fieldwise.rows import Rows, ranges
 from fieldwise.tables.cells import Cells, canonical
 from fieldwise.tables.lists import items_of, row_offsets
+from fieldwise.tables.spelling import UNSETTLED, Spelling
 from fieldwise.tables.table import Batch
 
 # Chinese and Japanese have no spaces, so each of their characters is a word.
-_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}]|[\w--\p{Han}\p{Hiragana}\p{Katakana}]+"
+CJK = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_WORD = rf"[{CJK}]|[\w--{CJK}]+"
 
 
 class VocabularyCoder(Coder[K]):
@@ -24,12 +26,20 @@ class VocabularyCoder(Coder[K]):
 
     def __init__(self, name: str, kind: K) -> None:
         super().__init__(name, kind)
-        self.vocabulary = Vocabulary(getattr(kind, "min_count", None))
+        self.vocabulary = Vocabulary(getattr(kind, "min_count", None), UNSETTLED)
+        self._holds_fractions = False  # by the type of its column
 
     def merge(self, other: Self) -> None:
         self.vocabulary.merge(other.vocabulary)
+        self._holds_fractions |= other._holds_fractions
+
+    def _settled_spelling(self) -> Spelling:
+        return UNSETTLED.suited_to(self.vocabulary.texts, self._holds_fractions)
 
     def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
+        if not policy.update:
+            self.spelling = self._settled_spelling()
+            self.vocabulary.respell(self.spelling)
         before, moved = self.size, self.vocabulary.end_pass(policy)
         self.size = 1 + self.vocabulary.size
         return np.concatenate([[0], np.where(moved < 0, -1, moved + 1)])[:before]
@@ -45,19 +55,32 @@ class VocabularyCoder(Coder[K]):
         return f"{self.vocabulary.size:,} values" + (f"; {n_rare:,} rare ones share a feature" if n_rare > 0 else "")
 
     def state(self) -> dict[str, Any]:
-        return self.vocabulary.state() | {"n_distinct": self.vocabulary.n_distinct}
+        vocabulary = self.vocabulary
+        counts = {"n_distinct": vocabulary.n_distinct, "unseen_share": vocabulary.unseen_share}
+        return vocabulary.state() | counts | {"spelling": self.spelling.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.vocabulary.restore(state)
-        self.size, self.vocabulary.n_distinct = 1 + self.vocabulary.size, state["n_distinct"]
+        vocabulary = self.vocabulary
+        vocabulary.restore(state)
+        self.spelling = vocabulary.spelling = Spelling.from_state(state["spelling"])
+        vocabulary.n_distinct, vocabulary.unseen_share = int(state["n_distinct"]), float(state["unseen_share"])
+        self.size = 1 + vocabulary.size
 
 
 class CategoricalCoder(VocabularyCoder[kinds.Categorical]):
+    def _ids(self, batch: Batch) -> pl.Series:
+        cells = batch.cells(self.source)
+        if cells.series.dtype.is_decimal() and self.spelling.version > 1:  # Its zeros come from the column's scale.
+            return Spelling(trims_zeros=True).of_all(cells.texts())
+        return cells.ids()
+
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
-        self.vocabulary.count_texts(batch.cells(self.source).texts(), policy)
+        dtype = batch.columns[self.source].dtype
+        self._holds_fractions |= dtype.is_float() or dtype.is_decimal()
+        self.vocabulary.count_texts(self._ids(batch), policy)
 
     def encode(self, batch: Batch) -> Rows:
-        return Rows.of(self.features_of(batch.cells(self.source).texts()))
+        return Rows.of(self.features_of(self._ids(batch)))
 
 
 class HashedCoder(Coder[kinds.Categorical]):
@@ -69,14 +92,14 @@ class HashedCoder(Coder[kinds.Categorical]):
 
     def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
         moved = np.arange(self.size)
-        self.restore({})
+        self.restore(self.state())
         return moved
 
     def features_of(self, texts: pl.Series) -> np.ndarray:
-        return canonical_keys(texts)[0] % np.uint64(self.size)
+        return value_keys(texts, self.spelling) % np.uint64(self.size)
 
     def encode(self, batch: Batch) -> Rows:
-        return Rows.of(self.features_of(batch.cells(self.source).texts()))
+        return Rows.of(self.features_of(batch.cells(self.source).ids()))
 
     def feature_names(self) -> list[str]:
         return [f"{self.name}#{slot}" for slot in range(self.size)]
@@ -85,10 +108,10 @@ class HashedCoder(Coder[kinds.Categorical]):
         return f"hashed into {self.size:,} features"
 
     def state(self) -> dict[str, Any]:
-        return {}
+        return {"spelling": self.spelling.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.size = self.kind.hash_size or 0
+        self.size, self.spelling = self.kind.hash_size or 0, Spelling.from_state(state["spelling"])
 
 
 def _present(cells: Cells) -> tuple[np.ndarray, pl.Series]:
@@ -133,6 +156,9 @@ class MultiValuedCoder(VocabularyCoder[kinds.MultiValued]):
 
 
 class TextCoder(VocabularyCoder[kinds.Text]):
+    def _settled_spelling(self) -> Spelling:
+        return Spelling()
+
     def _terms(self, batch: Batch) -> tuple[np.ndarray, pl.Series]:
         cells = batch.cells(self.source)
         texts = canonical(cells.texts()).str.normalize("NFKC").str.to_lowercase()

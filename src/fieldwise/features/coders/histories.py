@@ -7,22 +7,26 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from fieldwise.checks import check_array
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import Coder, normalized
 from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, keys_of
 from fieldwise.kernels import ragged
 from fieldwise.rows import Rows, side_by_side
-from fieldwise.tables.cells import canonical
 from fieldwise.tables.lists import row_offsets
+from fieldwise.tables.spelling import Spelling
 from fieldwise.tables.table import Batch
-from fieldwise.tables.times import instants_of
+from fieldwise.tables.times import instants_of, units_of
 
 # It bounds the cost of a row whose user repeats a few items without end.
-_EVENTS_PER_ITEM = 20  # how far back distinct items are looked for, as a multiple of max_length
+EVENTS_PER_ITEM = 20  # how far back distinct items are looked for, as a multiple of max_length
+_CALENDAR = (1e8, 1e10)  # seconds, from 1973 to 2286. Times within these are taken for dates, in any unit.
 
 
 class HistoryCoder(Coder[kinds.History]):
     """Field 0 is the item set, and field 1 the previous item. Each has its own feature for every item."""
+
+    has_dates = False  # Its times are kept as seconds since 1970, and not as the numbers that they were.
 
     def __init__(self, name: str, kind: kinds.History) -> None:
         super().__init__(name, kind)
@@ -49,11 +53,14 @@ class HistoryCoder(Coder[kinds.History]):
     def _times(self, batch: Batch) -> np.ndarray:
         return instants_of(batch.cells(self.kind.time)) if self.kind.time else np.zeros(len(batch))
 
+    def _in_seconds(self, times: np.ndarray) -> np.ndarray:
+        return times / units_of(times) if self.has_dates else times
+
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         times = self._times(batch)
         if self.kind.time:
             batch.cells(self.kind.time).reject(np.isnan(times), "is no time. History needs one in each training row.")
-        users, items = (canonical(batch.cells(name).texts()) for name in (self.kind.user, self.kind.item))
+        users, items = (self.spelling.of_all(batch.cells(name).ids()) for name in (self.kind.user, self.kind.item))
         counted = ((users != "") & (items != "")).to_numpy()
         if self.kind.where:
             counted = counted & (batch.cells(self.kind.where).numbers() > 0)
@@ -74,7 +81,11 @@ class HistoryCoder(Coder[kinds.History]):
         new_times = [times for _, _, times in self._new]
         users = np.concatenate([user_moved[self._log["users"]], *new_users])
         items = np.concatenate([item_moved[self._log["items"]], *new_items])
-        times = np.concatenate([self._log["times"], *new_times])
+        times = np.concatenate([np.empty(0), *new_times])
+        if not policy.update:
+            seconds = times / units_of(times)
+            self.has_dates = bool(((seconds > _CALENDAR[0]) & (seconds < _CALENDAR[1])).all())
+        times = np.concatenate([self._log["times"], self._in_seconds(times)])
         kept = np.flatnonzero((users >= 0) & (items >= 0))
         kept = kept[np.lexsort((times[kept], users[kept]))]
         self._new = []
@@ -86,8 +97,6 @@ class HistoryCoder(Coder[kinds.History]):
 
     def _index_log(self, log: dict[str, np.ndarray]) -> None:
         """Take a log that is sorted by user, then time. Users' rows end with an empty one for a new user."""
-        if len(log["items"]) and log["items"].view(np.uint32).max() >= self.items.size:
-            raise IndexError("a history names an item outside its vocabulary")
         self._log, self.size = log, self.items.size * len(self.field_names)
         self._offsets = row_offsets(log["users"], self.users.size + 1)
         self._events = log["users"] + 1j * log["times"]  # complex numbers sort by one part, then the other
@@ -95,22 +104,27 @@ class HistoryCoder(Coder[kinds.History]):
             pairs = np.unique(log["users"].astype(np.int64) << 32 | log["items"])
             self._sets = self._set_rows(pairs >> 32, pairs & 0xFFFFFFFF, self.users.size + 1)
 
+    @property
+    def log(self) -> dict[str, np.ndarray]:
+        """The users, items and times of its events, in order of user and then of time."""
+        return self._log
+
     def _set_rows(self, rows: np.ndarray, items: np.ndarray, n_rows: int) -> Rows:
         return Rows.of(items, normalized(np.ones(len(rows)), rows, self.kind.normalize), row_offsets(rows, n_rows))
 
     def encode(self, batch: Batch) -> Rows:
-        return self.encode_at(self.users.find_texts(batch.cells(self.kind.user).texts()), self._times(batch))
+        return self.encode_at(self.users.find_texts(batch.cells(self.kind.user).ids()), self._times(batch))
 
     def encode_at(self, users: np.ndarray, times: np.ndarray) -> Rows:
         """`users` are numbers in the vocabulary, or −1."""
         users[users < 0] = self.users.size
-        now = np.nan_to_num(times, nan=np.finfo(float).max)
+        now = np.nan_to_num(self._in_seconds(times), nan=np.finfo(float).max)
         starts, stops = self._offsets[users], np.searchsorted(self._events, users + 1j * now)
         if self.kind.mode == "all":
             sets = Rows.shared(self._sets, users)
         else:
             recent = np.full((len(users), min(self.kind.max_length, (stops - starts).max())), -1, np.int32)
-            earliest = np.maximum(starts, stops - _EVENTS_PER_ITEM * self.kind.max_length)
+            earliest = np.maximum(starts, stops - EVENTS_PER_ITEM * self.kind.max_length)
             ragged.recent_distinct(self._log["items"], earliest, stops, np.full(self.items.size, -1, np.int32), recent)
             sets = self._set_rows(np.nonzero(recent >= 0)[0], recent[recent >= 0], len(users))
         if not self.kind.time:
@@ -127,9 +141,20 @@ class HistoryCoder(Coder[kinds.History]):
         return f"{seen}; {len(self._log['items']):,} events of {self.users.size:,} users"
 
     def state(self) -> dict[str, Any]:
-        return {"users": self.users.state(), "items": self.items.state(), "log": self._log}
+        reading = {"spelling": self.spelling.state(), "has_dates": self.has_dates}
+        return {"users": self.users.state(), "items": self.items.state(), "log": self._log} | reading
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.users.restore(state["users"])
-        self.items.restore(state["items"])
-        self._index_log(state["log"])
+        log, self.has_dates = state["log"], bool(state["has_dates"])
+        self.spelling = Spelling.from_state(state["spelling"])
+        check_array("a history's times", log["times"], np.float64, None)
+        for name, vocabulary in ("users", self.users), ("items", self.items):
+            vocabulary.restore(state[name])
+            vocabulary.spelling = self.spelling
+            check_array(f"a history's {name}", log[name], np.int32, len(log["times"]))
+            if (log[name].view(np.uint32) >= vocabulary.size).any():
+                raise ValueError(f"a history names {name} outside its vocabulary")
+        next_user, next_time = np.diff(log["users"]), np.diff(log["times"])
+        if not ((next_user > 0) | ((next_user == 0) & (next_time >= 0))).all():
+            raise ValueError("a history's events are out of order")
+        self._index_log(log)

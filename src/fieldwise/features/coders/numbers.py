@@ -7,7 +7,9 @@ from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 
+from fieldwise.checks import check_array
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import MISSING, Coder, K
 from fieldwise.features.vocabulary import VocabularyPolicy
@@ -70,6 +72,30 @@ class Sample:
         return values[1:][starts_a_bin]
 
 
+def _as_printed(numbers: np.ndarray) -> np.ndarray:
+    """The numbers that float32 values read as, once they are written out: 0.7, and not 0.699999988."""
+    return pl.Series(numbers.astype(np.float32)).cast(pl.String).cast(pl.Float64).to_numpy()
+
+
+def _suit_float32(numbers: np.ndarray) -> bool:
+    """Says whether they might be float32 values or the text of such, and so differ with what holds them."""
+    if not (numbers % 1).any() and np.abs(numbers).max(initial=0) <= 2**24:  # These are the same in any form.
+        return False
+    numbers = numbers[:: len(numbers) // 1000 + 1]
+    return bool(((numbers == numbers.astype(np.float32)) | (numbers == _as_printed(numbers))).all())
+
+
+def _narrowed(numbers: np.ndarray) -> np.ndarray:
+    return numbers.astype(np.float32).astype(np.float64)
+
+
+def check_edges(edges: np.ndarray) -> np.ndarray:
+    check_array("the edges of bins", edges, np.float64, None)
+    if not (np.isfinite(edges).all() and (np.diff(edges) > 0).all()):
+        raise ValueError("the edges of bins do not rise")
+    return edges
+
+
 def bin_names(edges: np.ndarray) -> list[str]:
     """Names for `bins_of`."""
     spelled = [np.format_float_positional(edge, trim="-") for edge in edges]
@@ -82,6 +108,9 @@ def bins_of(numbers: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 
 class SampledCoder(Coder[K]):
+    # Whether numbers are first rounded to float32, which makes one of a float32 value and its text, widened or not.
+    is_float32 = False
+
     def __init__(self, name: str, kind: K) -> None:
         super().__init__(name, kind)
         self._sample = Sample()
@@ -113,20 +142,21 @@ class NumericCoder(SampledCoder[kinds.Numeric]):
 
     def summarize(self, sample: Sample) -> dict[str, Any]:
         if not self.kind.scale or np.isin(sample.values, (0, 1)).all():
-            return {"center": 0.0, "scale": 1.0}
-        values = self._logged(sample.values)
+            return {"center": 0.0, "scale": 1.0, "is_float32": False}
+        is_float32 = not self.kind.log and _suit_float32(sample.values)  # A logarithm hides the last digits anyway.
+        values = _narrowed(sample.values) if is_float32 else self._logged(sample.values)
         low, center, high = np.quantile(values, (0.25, 0.5, 0.75))
         distances = np.abs(values[values != center] - center)
         scale = (high - low) / _NORMAL_IQR
         if not scale:  # Most values are equal.
             scale = np.median(distances) if len(distances) else 1.0
-        return {"center": float(center), "scale": float(scale)}
+        return {"center": float(center), "scale": float(scale), "is_float32": is_float32}
 
     def _logged(self, numbers: np.ndarray) -> np.ndarray:
         return np.copysign(np.log1p(np.abs(numbers)), numbers) if self.kind.log else numbers
 
     def scaled(self, numbers: np.ndarray) -> np.ndarray:
-        numbers = self._logged(numbers)
+        numbers = _narrowed(numbers) if self.is_float32 else self._logged(numbers)
         if not self.kind.scale:
             return numbers
         scaled = (numbers - self.center) / self.scale
@@ -147,31 +177,41 @@ class NumericCoder(SampledCoder[kinds.Numeric]):
         return f"({number} − {self.center:.6g}) / {self.scale:.6g}" if self.kind.scale else f"{number}, unscaled"
 
     def state(self) -> dict[str, Any]:
-        return {"center": self.center, "scale": self.scale}
+        return {"center": self.center, "scale": self.scale, "is_float32": self.is_float32}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.size, self.center, self.scale = 2, state["center"], state["scale"]
+        self.size, self.center, self.scale = 2, float(state["center"]), float(state["scale"])
+        self.is_float32 = bool(state["is_float32"])
+        if not (np.isfinite([self.center, self.scale]).all() and self.scale > 0):
+            raise ValueError("a number's centre or scale is not finite")
 
 
 class BinnedCoder(SampledCoder[kinds.Binned]):
     def summarize(self, sample: Sample) -> dict[str, Any]:
-        given = self.kind.edges
-        return {"edges": sample.quantile_edges(self.kind.n_bins) if given is None else np.array(given, float)}
+        given = np.array(self.kind.edges or (), float)
+        with np.errstate(over="ignore"):
+            edges_suit = (given == _as_printed(given)).all()
+        is_float32 = bool(edges_suit and _suit_float32(sample.values))
+        if is_float32:
+            sample.values, given = _narrowed(sample.values), _narrowed(given)
+        edges = sample.quantile_edges(self.kind.n_bins) if self.kind.edges is None else given
+        return {"edges": edges, "is_float32": is_float32}
 
     def encode(self, batch: Batch) -> Rows:
-        return Rows.of(bins_of(self.numbers(batch), self.edges))
+        numbers = self.numbers(batch)
+        return Rows.of(bins_of(_narrowed(numbers) if self.is_float32 else numbers, self.edges))
 
     def feature_names(self) -> list[str]:
-        return [f"{self.name}={name}" for name in bin_names(self.edges)]
+        return [f"{self.name}={name}" for name in bin_names(_as_printed(self.edges) if self.is_float32 else self.edges)]
 
     def describe(self) -> str:
         return f"{len(self.edges) + 1} bins"
 
     def state(self) -> dict[str, Any]:
-        return {"edges": self.edges}
+        return {"edges": self.edges, "is_float32": self.is_float32}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.edges = state["edges"]
+        self.edges, self.is_float32 = check_edges(state["edges"]), bool(state["is_float32"])
         self.size = len(self.edges) + 2
 
 

@@ -12,10 +12,18 @@ from fieldwise.errors import FieldwiseError
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.feature_space import FeatureSpace
-from fieldwise.features.vocabulary import KeyIndex, VocabularyPolicy, copied, keys_of, texts_from, texts_state
+from fieldwise.features.vocabulary import (
+    KeyIndex,
+    VocabularyPolicy,
+    copied,
+    keys_of,
+    texts_from,
+    texts_state,
+    value_keys,
+)
 from fieldwise.rows import Rows, end_to_end
-from fieldwise.tables.cells import canonical
 from fieldwise.tables.sources import open_table
+from fieldwise.tables.spelling import UNSETTLED, Spelling
 from fieldwise.tables.table import Batch, Table
 
 Space = TypeVar("Space", bound=FeatureSpace)
@@ -56,9 +64,11 @@ class SideTableCoder(Coder[kinds.SideTable], Generic[Space]):
         """Have `encoder` learn the table, and keep the encoded row of each key."""
         encoder.learn(table.batches)
         self.encoder, self.index, self.keys = encoder, KeyIndex(), pl.Series(dtype=pl.String)
-        parts = []
+        keys = pl.concat([self.keys, *(batch.cells(key).texts() for batch in table.batches([key]))])
+        # A key that looks like the others names a row, also where no key is empty.
+        self.spelling, parts = UNSETTLED.suited_to(UNSETTLED.of_all(keys).extend_constant("", 1)), []
         for batch in table.batches([key, *encoder.sources]):
-            texts = canonical(batch.cells(key).texts())
+            texts = self.spelling.of_all(batch.cells(key).ids())
             has_key = texts != ""
             batch, texts = batch.take(np.flatnonzero(has_key.to_numpy())), texts.filter(has_key)
             expected = self.index.size + np.arange(len(batch))
@@ -71,11 +81,11 @@ class SideTableCoder(Coder[kinds.SideTable], Generic[Space]):
         self.kind = replace(self.kind, columns=encoder.kinds())
 
     def rows_of(self, texts: pl.Series) -> np.ndarray:
-        found = self.index.find(keys_of(canonical(texts)))
+        found = self.index.find(value_keys(texts, self.spelling))
         return np.where(found < 0, self.index.size, found).astype(np.int32)
 
     def encode(self, batch: Batch) -> Rows:
-        return Rows.shared(self.pool, self.rows_of(batch.cells(self.source).texts()))
+        return Rows.shared(self.pool, self.rows_of(batch.cells(self.source).ids()))
 
     def feature_names(self) -> list[str]:
         return [f"{self.name}.{name}" for name in self.encoder.feature_names()]
@@ -85,11 +95,14 @@ class SideTableCoder(Coder[kinds.SideTable], Generic[Space]):
         return f"{self.index.size:,} rows by {self.source}: {columns}"
 
     def state(self) -> dict[str, Any]:
-        return {"encoder": self.encoder.state(), "keys": texts_state(self.keys), "pool": self.pool.state()}
+        keys = {"keys": texts_state(self.keys), "spelling": self.spelling.state()}
+        return {"encoder": self.encoder.state(), "pool": self.pool.state()} | keys
 
     def restore(self, state: dict[str, Any]) -> None:
         """The state under "encoder" is restored by whoever set `self.encoder`."""
-        self.keys = texts_from(state["keys"])
+        self.keys, self.spelling = texts_from(state["keys"]), Spelling.from_state(state["spelling"])
         self.index, self.pool = KeyIndex(keys_of(self.keys)), Rows.of(**state["pool"])
         self.pool.check(self.encoder.n_features, len(self.encoder.field_names))
+        if not len(self.keys) == self.index.size == len(self.pool) - 1:
+            raise ValueError("a side table's keys do not fit its rows")
         self.size = self.encoder.n_features

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fieldwise.checks import check_array
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.kinds import Kind
@@ -124,3 +125,13 @@ class SparseCoder(Coder[Sparse]):
             state["group_names"],
         )
         self.size, self.fields, self.scales = self.vocabulary.size, state["fields"], state["scales"]
+        check_array("the scales of sparse features", self.scales, np.float32, self.size)
+        check_array("the fields of sparse rows", self.fields, np.integer, None)
+        check_array("the fields of a matrix", self.column_fields, np.uint16, self.width if self.group_names else 0)
+        used = (self.vocabulary.index.keys >> ID_BITS).astype(np.int64)
+        if not (len(self.fields) and (np.diff(self.fields) > 0).all() and np.isin(used, self.fields).all()):
+            raise ValueError("the fields of sparse rows do not fit their features")
+        if self.group_names and max(self.fields[-1], self.column_fields.max()) >= len(self.group_names):
+            raise ValueError("a matrix has more fields than names for them")
+        if not (self.scales >= 1).all():
+            raise ValueError("the scales of sparse features are not all 1 or more")

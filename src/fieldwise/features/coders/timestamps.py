@@ -6,15 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from fieldwise.checks import check_array
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import MISSING
-from fieldwise.features.coders.numbers import Sample, SampledCoder, bin_names, bins_of
+from fieldwise.features.coders.numbers import Sample, SampledCoder, bin_names, bins_of, check_edges
 from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows, offsets_of
 from fieldwise.tables.table import Batch
 from fieldwise.tables.times import day_comes_first, least_unit_of, seconds_of
 
 _DAY = 86_400
+_WIDEST_SPAN = 1e13  # seconds on either side of 1970: more than any date type holds
 _WEEKDAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
 
 
@@ -98,7 +100,10 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
         return {"span": self.span, "edges": self.edges, "day_first": self.day_first, "least_unit": self.least_unit}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.span, self.edges, self.day_first = state["span"], state["edges"], state["day_first"]
-        self.least_unit = state.get("least_unit", 1.0)
+        self.span, self.edges, self.day_first = state["span"], check_edges(state["edges"]), state["day_first"]
+        self.least_unit = float(state["least_unit"])
+        check_array("the span of a time", self.span, np.float64, 2)
+        if not -_WIDEST_SPAN <= self.span[0] <= self.span[1] <= _WIDEST_SPAN:
+            raise ValueError("the span of a time is not one")
         self.starts = offsets_of(np.array([len(self._labels(part)) + 1 for part in self.kind.parts]))
         self.size = int(self.starts[-1])

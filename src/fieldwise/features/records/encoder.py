@@ -25,7 +25,7 @@ from fieldwise.features.records.readers import READERS
 from fieldwise.features.records.sparse import sparse_batch
 from fieldwise.features.records.values import NeedsBatchEncoder, numbers_of
 from fieldwise.kernels import records as kernels
-from fieldwise.kernels.records import FIRST, ORDER, PLACE, START, STOP
+from fieldwise.kernels.records import FIRST, IS_FLOAT32, ORDER, PLACE, START, STOP
 from fieldwise.limits import MAX_CROSS_ORDER
 from fieldwise.rows import Rows, side_by_side
 from fieldwise.tables.frames import series_of
@@ -76,6 +76,7 @@ class SingleEntryFields:
         edges: list[float] = []
         for line, coder in zip(self.number_plan, self.numbers, strict=True):
             line[[PLACE, FIRST, START, STOP]] = places[coder.name], starts[coder.name][0], len(edges), -1
+            line[IS_FLOAT32] = coder.is_float32
             if isinstance(coder, BinnedCoder):
                 edges.extend(coder.edges)
                 line[STOP] = len(edges)

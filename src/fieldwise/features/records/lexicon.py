@@ -10,10 +10,11 @@ from fieldwise.features.coders.categories import HashedCoder, VocabularyCoder
 from fieldwise.features.coders.crosses import FieldCross
 from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
-from fieldwise.features.records.values import NeedsBatchEncoder, spelling, text_of
+from fieldwise.features.records.values import NeedsBatchEncoder, text_of
 from fieldwise.features.vocabulary import KeyIndex
 from fieldwise.kernels import records
-from fieldwise.kernels.records import FIRST, HASH_SIZE, KNOWN, ORDER, PLACE, START, STOP, UNSURE
+from fieldwise.kernels.records import FIRST, HASH_SIZE, KNOWN, ORDER, PLACE, SPELLING, START, STOP, UNSURE
+from fieldwise.tables.spelling import CURRENT
 
 
 def blank_plan(n_lines: int) -> np.ndarray:
@@ -34,10 +35,11 @@ class Lexicon:
         self.slots = np.concatenate([index.slots for index in indexes])
         self.known = np.concatenate([index.keys for index in indexes])
         self._lines: dict[str, np.ndarray] = {}
+        self._spellings = [getattr(part, "spelling", CURRENT) for part in parts]
         start = known = 0
-        for part, index in zip(parts, indexes, strict=True):
+        for number, (part, index) in enumerate(zip(parts, indexes, strict=True)):
             line = self._lines[part.name] = blank_plan(1)
-            line[0, [START, STOP, KNOWN]] = start, start + len(index.slots), known
+            line[0, [START, STOP, KNOWN, SPELLING]] = start, start + len(index.slots), known, number
             line[0, FIRST] = isinstance(part, VocabularyCoder)  # after its feature for rare values
             line[0, HASH_SIZE] = part.size if isinstance(part, HashedCoder) else 0
             start, known = start + len(index.slots), known + index.size
@@ -65,8 +67,10 @@ class Lexicon:
             cells = list(cells)
             found = features.reshape(n_rows, -1).take(plan[:, PLACE], 1).ravel()
             for i in (found == UNSURE).nonzero()[0].tolist():
-                cells[i] = spelling(cells[i])
-            records.find_texts("\0".join(cells).encode(), True, plan, self.slots, self.known, n_rows, features, values)
+                cells[i] = self._spellings[plan[i % len(plan), SPELLING]].of(cells[i])
+            data = "\0".join(cells).encode()
+            if records.find_texts(data, True, plan, self.slots, self.known, n_rows, features, values) < 0:
+                raise NeedsBatchEncoder
 
     def find(self, name: str, cells: list) -> np.ndarray:
         """A column's features, counted from 0; or its numbers of users or keys, with −1 for those that it lacks."""

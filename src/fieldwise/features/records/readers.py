@@ -49,7 +49,7 @@ def _sequence(coder: SequenceCoder, records: list[dict], lexicon: Lexicon) -> Ro
 
 
 def _text(coder: TextCoder, records: list[dict], lexicon: Lexicon) -> Rows:
-    texts = [values.spelling(values.text_of(cell)) for cell in _column(records, coder.source)]
+    texts = [values.tidy(values.text_of(cell)) for cell in _column(records, coder.source)]
     if coder.kind.char_ngrams or not all(text.isascii() and len(text) < _LONG_TEXT for text in texts):
         raise NeedsBatchEncoder
     words = [_WORD.findall(text.lower()) for text in texts]

@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from fieldwise.limits import MAX_LIST_LENGTH
-from fieldwise.tables.cells import MISSING_MARKERS
+from fieldwise.tables.spelling import FIRST, SPACES
 
-_SPACES = " \t\n\v\f\r\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-_RESPELLED = dict.fromkeys(MISSING_MARKERS, "") | {"true": "true", "false": "false"}
-_WHOLE = re.compile(r"(-?\d+)\.0+")
 _DECIMAL = re.compile(r"-?\d{1,30}(\.\d{1,30})?", re.ASCII)
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T][012]\d:\d\d:\d\d(\.\d{1,6})?(Z|[-+][01]\d:[0-5]\d)?)?", re.ASCII)
 _INTEGERS = {int, np.int64, np.int32}
@@ -28,7 +25,7 @@ Unusual = NeedsBatchEncoder
 
 
 def text_of(value: Any) -> str:
-    """As `Cells.texts`, up to `spelling`."""
+    """As `Cells.texts`, up to a `Spelling`."""
     kind = type(value)
     if kind in (str, np.str_, bool) or (kind in _INTEGERS and -(10**30) < value < 10**30):
         return str(value)
@@ -40,11 +37,7 @@ def text_of(value: Any) -> str:
     raise NeedsBatchEncoder
 
 
-def spelling(text: str) -> str:
-    """As `cells.canonical`."""
-    text = text.strip(_SPACES)
-    whole = _WHOLE.fullmatch(text)
-    return whole[1] if whole else _RESPELLED.get(text.lower(), text)
+tidy = FIRST.of  # as `cells.canonical`
 
 
 def _number_of(value: Any) -> Any:
@@ -52,7 +45,7 @@ def _number_of(value: Any) -> Any:
         return value
     if type(value) is str and _DECIMAL.fullmatch(value):
         return float(value)
-    if type(value) is str and not spelling(value):
+    if type(value) is str and not tidy(value):
         return nan
     raise NeedsBatchEncoder
 
@@ -91,7 +84,7 @@ def lists_of(cells: list, separator: str) -> list[Any]:
     if kinds <= {list, tuple, np.ndarray} and all(getattr(cell, "ndim", 1) == 1 for cell in cells):
         lists = [() if cell is None else cell for cell in cells]
     elif kinds == {str} and separator != " ":
-        texts = [spelling(cell or "") for cell in cells]
+        texts = [tidy(cell or "") for cell in cells]
         if any(text.startswith("[") for text in texts):
             raise NeedsBatchEncoder
         lists = [text.split(separator) if text else () for text in texts]
@@ -104,4 +97,4 @@ def lists_of(cells: list, separator: str) -> list[Any]:
 
 def ids_of(items: Any) -> list[str]:
     """The texts of the items that are not blank."""
-    return [text for text in map(text_of, items) if text.strip(_SPACES)]
+    return [text for text in map(text_of, items) if text.strip(SPACES)]

@@ -9,6 +9,7 @@ from fieldwise.errors import quoted
 from fieldwise.interop.onnx_export.graph import Graph, Tensor
 from fieldwise.tables.cells import MISSING_MARKERS
 from fieldwise.tables.lists import BRACKETED
+from fieldwise.tables.spelling import Spelling
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MISSING = "(?i)" + "|".join(map(re.escape, MISSING_MARKERS))
@@ -16,7 +17,7 @@ _OTHER_SPACE = r"(?:[\t-\r\x85]|[^\PZ ])"  # white space that ONNX neither strip
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|NaN"
 
 
-def _matches(texts: Tensor, pattern: str) -> Tensor:
+def matches(texts: Tensor, pattern: str) -> Tensor:
     return texts.apply("RegexFullMatch", pattern=pattern)
 
 
@@ -34,12 +35,23 @@ def stripped(texts: Tensor) -> Tensor:
     return _first_part(texts, maxsplit=0)
 
 
-def canonical(texts: Tensor) -> Tensor:
-    texts = stripped(texts)
-    texts = _matches(texts, r"-?\d+\.0+").where(_first_part(texts, delimiter=".", maxsplit=1), texts)
+def canonical(texts: Tensor, words: Collection[str] = ()) -> Tensor:
+    """`words` are the missing markers that stay as they are."""
+    texts = given = stripped(texts)
+    texts = matches(texts, r"-?\d+\.0+").where(_first_part(texts, delimiter=".", maxsplit=1), texts)
     for pattern, spelling in ((_MISSING, ""), ("(?i)true", "true"), ("(?i)false", "false")):
-        texts = _matches(texts, pattern).where(spelling, texts)
-    return texts
+        texts = matches(texts, pattern).where(spelling, texts)
+    return matches(given, "|".join(map(re.escape, words))).where(given, texts) if words else texts
+
+
+def positions_in(ids: Tensor, values: list[str], spelling: Spelling) -> Tensor:
+    """Each id's position among `values`, or −1. A graph cannot respell a text, so it holds the common spellings."""
+    variants = {text: position for position, value in enumerate(values) for text in sorted(spelling.variants(value))}
+    found = canonical(ids, spelling.words).look_up([*values, *variants])
+    if not variants:
+        return found
+    positions = ids.graph.constant(np.array(list(variants.values())))
+    return (found < len(values)).where(found, positions[(found - len(values)).apply("Max", 0)])
 
 
 class Columns:
@@ -54,12 +66,25 @@ class Columns:
 
     def _check_spaces(self, name: str, ids: Tensor, inner_too: bool = False) -> None:
         pattern = f"(?s).*{_OTHER_SPACE}.*" if inner_too else f"(?s) *{_OTHER_SPACE}.*|.*{_OTHER_SPACE} *"
-        self.reject(name, _matches(ids, pattern), "has a tab, a line end or a special space around an id. Strip it.")
+        self.reject(name, matches(ids, pattern), "has a tab, a line end or a special space around an id. Strip it.")
 
     def ids(self, name: str) -> Tensor:
-        """Shape (rows, 1)."""
+        """Shape (rows, 1), as they were given."""
         self._check_spaces(name, self._inputs[name])
-        return canonical(self._inputs[name]).with_axis(1)
+        return self._inputs[name].with_axis(1)
+
+    def texts(self, name: str) -> Tensor:
+        """Shape (rows,), with "" for what is missing."""
+        cells, spaces = self._inputs[name], r"[\s\v\x85\pZ]*"
+        is_missing = matches(cells, f"{spaces}({_MISSING}){spaces}")
+        is_whole = matches(cells, rf"{spaces}-?\d+\.0+{spaces}")
+        return is_missing.where("", is_whole.where(_first_part(cells, delimiter=".", maxsplit=1), cells))
+
+    def characters(self, texts: Tensor) -> Tensor:
+        """Each text's characters, padded with at least one "". A last row of one letter keeps them from being none."""
+        texts = self.graph.concat([texts, self.graph.constant("a").reshape([1])], axis=0)
+        characters = self.graph.runtime_op("Tokenizer", texts, mark=0, mincharnum=1, pad_value="", separators=[""])
+        return self.graph.concat([characters, texts.filled("").with_axis(1)])
 
     def numbers(self, name: str) -> Tensor:
         """Shape (rows, 1), with NaN where missing."""
@@ -70,7 +95,7 @@ class Columns:
         texts = canonical(texts)
         for spelling, number in (("", "NaN"), ("true", "1"), ("false", "0")):
             texts = texts.equals(spelling).where(number, texts)
-        readable = _matches(texts, _NUMBER)  # a cast would read "1,5" as 1
+        readable = matches(texts, _NUMBER)  # a cast would read "1,5" as 1
         self.reject(name, ~readable, "is not a number.")
         return self._checked(name, readable.where(texts, "NaN").to(float))
 
@@ -81,7 +106,7 @@ class Columns:
     def items(self, name: str, separator: str) -> tuple[Tensor, Tensor]:
         """The items, of shape (rows, more than the most), padded with ""; and their number, of shape (rows, 1)."""
         texts = canonical(self._inputs[name])
-        self.reject(name, _matches(texts, BRACKETED), f"is in brackets. Join its items with {separator!r}.")
+        self.reject(name, matches(texts, BRACKETED), f"is in brackets. Join its items with {separator!r}.")
         items, counts = _split(texts) if separator == " " else _split(texts, delimiter=separator)
         self._check_spaces(name, items, inner_too=separator == " ")
         return items, texts.equals("").where(0, counts).with_axis(1)

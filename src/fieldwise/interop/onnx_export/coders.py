@@ -14,21 +14,26 @@ from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.coders.timestamps import TimestampCoder
 from fieldwise.features.encoder import Encoder
-from fieldwise.interop.onnx_export.cells import Columns, canonical, stripped
+from fieldwise.interop.onnx_export.cells import Columns, canonical, positions_in, stripped
 from fieldwise.interop.onnx_export.entries import ByField, Entries
 from fieldwise.interop.onnx_export.graph import Graph, Tensor
+from fieldwise.interop.onnx_export.hashing import hashed
+from fieldwise.interop.onnx_export.histories import events_before, last_item, recent_items
+from fieldwise.interop.onnx_export.times import DAY, months_of, seconds_of, units_of
+from fieldwise.interop.onnx_export.words import words_of
 from fieldwise.tables.table import Batch
-from fieldwise.tables.times import LATEST_SECONDS
-
-_DAY = 86_400.0
 
 
-def _features(coder: categories.VocabularyCoder, ids: Tensor) -> Tensor:
-    return ids.look_up(coder.vocabulary.texts.to_list()) + 1
+def _features(
+    coder: categories.VocabularyCoder | categories.HashedCoder, columns: Columns, name: str, ids: Tensor
+) -> Tensor:
+    if isinstance(coder, categories.HashedCoder):
+        return hashed(columns, name, canonical(ids), coder.spelling, coder.size)
+    return positions_in(ids, coder.vocabulary.texts.to_list(), coder.spelling) + 1
 
 
-def _categorical(coder: categories.CategoricalCoder, columns: Columns) -> list[Entries]:
-    return [Entries.one_hot(_features(coder, columns.ids(coder.source)))]
+def _categorical(coder: categories.CategoricalCoder | categories.HashedCoder, columns: Columns) -> list[Entries]:
+    return [Entries.one_hot(_features(coder, columns, coder.source, columns.ids(coder.source)))]
 
 
 def _normalized(values: Tensor, kept: Tensor, how: str) -> Tensor:
@@ -59,7 +64,14 @@ def _multi_valued(coder: categories.MultiValuedCoder, columns: Columns) -> list[
         )
         values = _resized(columns.parsed(kind.weights, weights), items.shape(start=1))
         columns.reject(kind.weights, kept & values.apply("IsNaN"), "lacks a weight.")
-    return [_merged(_features(coder, canonical(items)), _normalized(values, kept, kind.normalize), coder.size)]
+    return [
+        _merged(_features(coder, columns, coder.source, items), _normalized(values, kept, kind.normalize), coder.size)
+    ]
+
+
+def _text(coder: categories.TextCoder, columns: Columns) -> list[Entries]:
+    found, is_held = words_of(columns, coder.source, coder.vocabulary.texts.to_list())
+    return [_merged(found + 1, _normalized(found.filled(1.0), is_held, coder.kind.normalize), coder.size)]
 
 
 def _resized(values: Tensor, length: Any) -> Tensor:
@@ -73,7 +85,7 @@ def _sequence(coder: categories.SequenceCoder, columns: Columns) -> list[Entries
     items, _ = columns.items(coder.source, coder.kind.separator)
     present = ~stripped(items).equals("")
     kept = present & (present.to(np.int64).apply("CumSum", 1, reverse=1) < coder.kind.max_length + 1)
-    return [Entries(_features(coder.owner, canonical(items)), _normalized(items.filled(1.0), kept, "mean"))]
+    return [Entries(_features(coder.owner, columns, coder.source, items), _normalized(items.filled(1.0), kept, "mean"))]
 
 
 def _with_log_tails(values: Tensor, linear_range: float) -> Tensor:
@@ -83,8 +95,13 @@ def _with_log_tails(values: Tensor, linear_range: float) -> Tensor:
     return values.apply("Sign") * (size.apply("Min", linear_range) + tail)
 
 
-def _numeric(coder: numbers.NumericCoder, columns: Columns) -> list[Entries]:
+def _numbers(coder: numbers.SampledCoder, columns: Columns) -> Tensor:
     values = columns.numbers(coder.source)
+    return values.to(np.float32).to(float) if coder.is_float32 else values
+
+
+def _numeric(coder: numbers.NumericCoder, columns: Columns) -> list[Entries]:
+    values = _numbers(coder, columns)
     missing = values.apply("IsNaN")
     if coder.kind.log:
         values = _with_log_tails(values, 0.0)
@@ -99,7 +116,7 @@ def _bins(values: Tensor, edges: np.ndarray) -> Tensor:
 
 
 def _binned(coder: numbers.BinnedCoder, columns: Columns) -> list[Entries]:
-    values = columns.numbers(coder.source)
+    values = _numbers(coder, columns)
     return [Entries.one_hot(values.apply("IsNaN").where(coder.size - 1, _bins(values, coder.edges).to(np.int64)))]
 
 
@@ -114,33 +131,21 @@ def _vector(coder: numbers.VectorCoder, columns: Columns) -> list[Entries]:
     return [Entries.where_found(features, values.apply("IsNaN").where(0.0, values))]
 
 
-def _months(days: Tensor) -> Tensor:
-    """Whole months since 1970. Years are counted from March, so that the leap day ends them."""
-    days = days + 719_468.0  # from 1 March of the year 0
-    era, day = days // 146_097.0, days % 146_097.0  # an era is 400 years
-    # Take out a leap day for each 4 years, but not for each 100, and again for each 400.
-    year = (day - day // 1460.0 + day // 36_524.0 - day // 146_096.0) // 365.0
-    day_of_year = day - (year * 365.0 + year // 4.0 - year // 100.0)
-    month = (day_of_year * 5.0 + 2.0) // 153.0  # From March on, every 5 months have 153 days.
-    return (era * 400.0 + year - 1970.0) * 12.0 + month + 2.0
-
-
 def _time_codes(coder: TimestampCoder, part: str, seconds: Tensor) -> Tensor:
     if part == "elapsed":
         return _bins(seconds, coder.edges)
     if part == "hour":
         return seconds // 3600.0 % 24.0
     if part == "weekday":
-        return (seconds // _DAY + 3.0) % 7.0  # 1970 began on a Thursday
+        return (seconds // DAY + 3.0) % 7.0  # 1970 began on a Thursday
     if part == "month":
-        return _months(seconds // _DAY) % 12.0
-    days, first = seconds.apply("Clip", *coder.span) // _DAY, seconds.graph.constant(coder.span[0] // _DAY)
-    return _months(days) - _months(first) if part == "month_number" else days - first
+        return months_of(seconds // DAY) % 12.0
+    days, first = seconds.apply("Clip", *coder.span) // DAY, seconds.graph.constant(coder.span[0] // DAY)
+    return months_of(days) - months_of(first) if part == "month_number" else days - first
 
 
 def _timestamp(coder: TimestampCoder, columns: Columns) -> list[Entries]:
-    seconds = columns.numbers(coder.source)
-    columns.reject(coder.source, seconds.apply("Abs") > LATEST_SECONDS, "is too large for seconds since 1970.")
+    seconds = seconds_of(coder, columns)
     missing = seconds.apply("IsNaN")
     known, starts = missing.where(0.0, seconds), coder.starts.tolist()
     return [
@@ -149,13 +154,14 @@ def _timestamp(coder: TimestampCoder, columns: Columns) -> list[Entries]:
     ]
 
 
-def _by_key(coder: Coder, keys: pl.Series, columns: Columns) -> list[Entries]:
+def _by_key(coder: Coder, keys: pl.Series, columns: Columns, n_fields: int) -> list[Entries]:
     """A coder whose entries follow from one id: the graph holds them for every key. Other ids get none."""
     graph, source = columns.graph, coder.sources[0]
-    pool = coder.encode(Batch({source: keys}, np.arange(len(keys)))).flat()
-    found = columns.ids(source).look_up(keys.to_list())  # −1 gathers the last length, which is 0
+    blank = {name: pl.repeat(None, len(keys), eager=True) for name in coder.sources}
+    pool = coder.encode(Batch(blank | {source: keys}, np.arange(len(keys)))).flat()
+    found = positions_in(columns.ids(source), keys.to_list(), coder.spelling)  # −1 gathers the last length, which is 0
     parts = []
-    for field in range(len(coder.field_names)):
+    for field in range(n_fields):
         rows = pool.where(pool.fields == field)
         lengths = graph.constant(np.append(np.diff(rows.offsets), 0))[found]
         steps = graph.op("Range", 0, lengths.apply("ReduceMax", keepdims=0).apply("Max", 1), 1)
@@ -163,6 +169,23 @@ def _by_key(coder: Coder, keys: pl.Series, columns: Columns) -> list[Entries]:
         features, values = (graph.constant(np.pad(array, (0, 1)))[places] for array in (rows.features, rows.values))
         parts.append(Entries(features.to(np.int64), values.to(float)))
     return parts
+
+
+def _history(coder: HistoryCoder, columns: Columns) -> list[Entries]:
+    kind = coder.kind
+    sets = _by_key(coder, coder.users.texts, columns, 1) if kind.mode == "all" else []
+    if not kind.time:
+        return sets
+    users, times = (
+        positions_in(columns.ids(kind.user), coder.users.texts.to_list(), coder.spelling),
+        columns.numbers(kind.time),
+    )
+    span = events_before(coder, users, times / units_of(times) if coder.has_dates else times)
+    if not sets:
+        items = recent_items(coder, *span)
+        sets = [Entries.where_found(items, _normalized(items.filled(1.0), items > -1, kind.normalize))]
+    last = last_item(coder, *span)
+    return [*sets, Entries.where_found((last < 0).where(last, last + coder.items.size), last.filled(1.0))]
 
 
 def _cross(cross: FieldCross, *members: Entries) -> Entries:
@@ -177,37 +200,36 @@ def _cross(cross: FieldCross, *members: Entries) -> Entries:
 
 _CODERS: dict[type, Callable[[Any, Columns], list[Entries]]] = {
     categories.CategoricalCoder: _categorical,
+    categories.HashedCoder: _categorical,
+    categories.TextCoder: _text,
     categories.MultiValuedCoder: _multi_valued,
     categories.SequenceCoder: _sequence,
     numbers.NumericCoder: _numeric,
     numbers.BinnedCoder: _binned,
     numbers.VectorCoder: _vector,
     TimestampCoder: _timestamp,
-    SideTableCoder: lambda coder, columns: _by_key(coder, coder.keys, columns),
-    HistoryCoder: lambda coder, columns: _by_key(coder, coder.users.texts, columns),
+    SideTableCoder: lambda coder, columns: _by_key(coder, coder.keys, columns, len(coder.field_names)),
+    HistoryCoder: _history,
 }
 
 
-def _reads_text(coder: Coder) -> bool:
-    if isinstance(coder, numbers.VectorCoder):
-        return isinstance(coder.source, str)
-    return not isinstance(coder, numbers.SampledCoder)
+def _read_as_text(coder: Coder) -> list[str]:
+    if isinstance(coder, HistoryCoder):
+        return [coder.kind.user]
+    are_numbers = isinstance(coder, numbers.SampledCoder) or not isinstance(coder.source, str)
+    return [] if are_numbers else coder.sources
 
 
 def _obstacle(coder: Coder, text_names: set[str]) -> str | None:
-    if isinstance(coder.owner, categories.HashedCoder):
-        return "is hashed, and ONNX cannot hash text: use min_count in place of hash_size"
-    if isinstance(coder, categories.TextCoder):
-        return "is Text, and ONNX cannot find words: split them first, and declare it MultiValued"
-    if isinstance(coder, HistoryCoder) and coder.kind.time:
-        return "is a History in time: pass each row's earlier items as a Sequence"
+    if isinstance(coder, categories.TextCoder) and coder.kind.char_ngrams:
+        return "is Text with char_ngrams, and the graph finds only words: leave that option out"
     if isinstance(coder, TimestampCoder) and coder.source in text_names:
         return "is a Timestamp of a column that is also read as text: give it a column of its own"
     return None if type(coder) in _CODERS else f"is of the kind {coder.kind.tag}"
 
 
 def encode_columns(graph: Graph, encoder: Encoder) -> ByField:
-    text_names = {name for coder in encoder.coders if _reads_text(coder) for name in coder.sources}
+    text_names = {name for coder in encoder.coders for name in _read_as_text(coder)}
     if refused := [f"{quoted(coder.name)} {why}" for coder in encoder.coders if (why := _obstacle(coder, text_names))]:
         raise FieldwiseError(f"The model cannot be exported to ONNX. Column {'. Column '.join(refused)}.")
     columns, starts = Columns(graph, encoder.sources, text_names), encoder.starts()

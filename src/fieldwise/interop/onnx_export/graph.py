@@ -21,6 +21,7 @@ OPSET = 20  # the first with StringSplit and RegexFullMatch
 OUTPUT = "prediction"
 MAX_BYTES = 2**31 - 2**24  # a protobuf holds 2 GiB, and the nodes need some of it
 _ML = "ai.onnx.ml"
+_RUNTIME = "com.microsoft"  # the operators that only onnxruntime has
 _OWN = "fieldwise/"  # starts every name but those of the inputs and the output
 
 
@@ -45,6 +46,7 @@ class Tensor:
     __gt__ = partialmethod(apply, "Greater")
     __ge__ = partialmethod(apply, "GreaterOrEqual")
     __and__ = partialmethod(apply, "And")
+    __or__ = partialmethod(apply, "Or")
     __invert__ = partialmethod(apply, "Not")
     __getitem__ = partialmethod(apply, "Gather")
     equals = partialmethod(apply, "Equal")
@@ -151,6 +153,12 @@ class Graph:
 
     def op(self, operator: str, *inputs: Any, **attributes: Any) -> Tensor:
         return self.ops(operator, 1, *inputs, **attributes)[0]
+
+    def runtime_op(self, operator: str, *inputs: Any, **attributes: Any) -> Tensor:
+        """One of onnxruntime's own operators, for what standard ones cannot do."""
+        if all(opset.domain != _RUNTIME for opset in self.model.opset_import):
+            self.model.opset_import.append(helper.make_opsetid(_RUNTIME, 1))
+        return self.op(operator, *inputs, domain=_RUNTIME, **attributes)
 
     def concat(self, tensors: Sequence[Tensor], axis: int = 1) -> Tensor:
         return self.op("Concat", *tensors, axis=axis)

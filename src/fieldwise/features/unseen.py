@@ -36,11 +36,10 @@ class UnseenCounter:
         for coder, (n_values, n_unseen) in zip(self._coders, self.count(rows).T.tolist(), strict=True):
             owner: VocabularyCoder = coder.owner  # type: ignore[assignment]
             if n_values >= FEWEST_VALUES and n_unseen > n_values * (1 + owner.vocabulary.unseen_share) / 2:
-                known = next(filter(None, owner.vocabulary.texts.head(2)), None)
+                example = next((f", like {quoted(text)}" for text in owner.vocabulary.texts.head(2) if text), "")
                 warn(
                     f"Most values of column {quoted(coder.source)} were not seen in training, so they tell the model "
-                    f"nothing. Check that they are written as they were then{f', like {quoted(known)}' if known else ''}"
-                    ", or update the model."
+                    f"nothing. Check that they are written as they were then{example}, or update the model."
                 )
 
 

@@ -75,7 +75,7 @@ def keys_of(texts: pl.Series) -> np.ndarray:
 
 
 def _respell(texts: pl.Series, spelling: Spelling, keys: np.ndarray, marks: np.ndarray) -> np.ndarray:
-    """Gives those of the marked texts that `spelling` might change the keys that they then have, and their positions."""
+    """Corrects the keys of the marked texts that `spelling` might change, and gives their positions."""
     for rows, views, buffers in _string_views(texts) if marks.any() else ():
         hashing.mark_doubtful(views, buffers, marks[rows])
     if len(doubtful := np.flatnonzero(marks)):

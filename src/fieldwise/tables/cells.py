@@ -96,7 +96,7 @@ class Cells:
             sizes = self.series.abs()
             if ((sizes > 2.0**bits) & (sizes <= 2.0**64)).any():
                 warn(
-                    f"Column {quoted(self.series.name)} holds ids above 2**{bits} as floats, which have lost their last "
+                    f"Column {quoted(self.series.name)} holds ids above 2**{bits} as floats, which lose their last "
                     "digits. One missing value does that in pandas: read the column as text, or with the dtype 'Int64'."
                 )
         return self.texts()

@@ -95,8 +95,37 @@ def test_times_match_as_digits_and_in_any_unit(form, tmp_path):
 
 
 def test_common_spellings_of_a_value_match(tmp_path):
-    known = ["NA", "", "DE", "FR", "US", "GB", "ZA", "BW", "IT", "Zürich", "0.000001", "1e+16", "1.05", "2024-03-01"]
-    others = ["n/a", "Zu\u0308rich", "1e-06", "1e-6", "1.0E-6", "1e+16", "1.050", "2024-03-01 00:00:00.000000"]
+    known = [
+        "NA",
+        "",
+        "DE",
+        "FR",
+        "US",
+        "GB",
+        "ZA",
+        "BW",
+        "IT",
+        "AT",
+        "BE",
+        "a b c",
+        "Zürich",
+        "0.000001",
+        "1e+16",
+        "1.05",
+        "2024-03-01",
+    ]
+    others = [
+        "n/a",
+        "a\xa0b c",
+        "a\xa0b\xa0c",
+        "Zu\u0308rich",
+        "1e-06",
+        "1e-6",
+        "1.0E-6",
+        "1e+16",
+        "1.050",
+        "2024-03-01 00:00:00.000000",
+    ]
     model = random_model(pl.DataFrame({"x": known}), x=fw.Categorical())
     rows = pl.DataFrame({"x": known + others})
     assert "x=<rare>" not in model.encode(rows)["feature"] and "x=NA" in model.feature_names_

@@ -20,6 +20,7 @@ import polars as pl
 from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical, text_of_bytes
 
 SPACES = " \t\n\v\f\r\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+NO_BREAK_SPACE = "\xa0"
 _RESPELLED = dict.fromkeys(MISSING_MARKERS, "") | {word: word for word in BOOLEANS}
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 # Missing markers that are also values: Namibia, sodium, two airports, and none of something.
@@ -64,7 +65,7 @@ class Spelling:
     """The rule by which one column's texts are compared. A model file holds it.
 
     Version 1 drops outer spaces and the zeros of 7.0, lowers booleans, and writes what is missing as "". Version 2 also
-    composes accents (NFC), and has one form for floats, for times and for bytes.
+    composes accents (NFC), takes a no-break space for a space, and has one form for floats, for times and for bytes.
     """
 
     version: int = 2
@@ -87,7 +88,7 @@ class Spelling:
             text = whole[1] if (whole := _WHOLE.fullmatch(text)) else _RESPELLED.get(text.lower(), text)
         if self.version == 1:
             return text
-        text = unicodedata.normalize("NFC", text)
+        text = unicodedata.normalize("NFC", text).replace(NO_BREAK_SPACE, " ")
         text = re.sub(_PADDED, r"\1", text) if self.trims_zeros else text
         return self._in_one_form(text) if _has_a_form(text) else text
 
@@ -99,7 +100,7 @@ class Spelling:
             spelled = stripped.zip_with(stripped.is_in(self.words).fill_null(False), spelled)
         if self.version == 1:
             return spelled
-        spelled = spelled.str.normalize("NFC")
+        spelled = spelled.str.normalize("NFC").str.replace_all(NO_BREAK_SPACE, " ", literal=True)
         spelled = spelled.str.replace(_PADDED, "${1}") if self.trims_zeros else spelled
         odd = spelled.filter(spelled.str.contains(_ANY_FORM)).unique()
         return spelled.replace(odd, [self._in_one_form(text) for text in odd]) if len(odd) else spelled

@@ -9,11 +9,12 @@ from fieldwise.errors import quoted
 from fieldwise.interop.onnx_export.graph import Graph, Tensor
 from fieldwise.tables.cells import MISSING_MARKERS
 from fieldwise.tables.lists import BRACKETED
-from fieldwise.tables.spelling import Spelling
+from fieldwise.tables.spelling import NO_BREAK_SPACE, Spelling
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MISSING = "(?i)" + "|".join(map(re.escape, MISSING_MARKERS))
 _OTHER_SPACE = r"(?:[\t-\r\x85]|[^\PZ ])"  # white space that ONNX neither strips nor splits at
+_MOST_SPACES = 4  # no-break ones in an id; each takes a step in the graph
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|NaN"
 
 
@@ -44,10 +45,22 @@ def canonical(texts: Tensor, words: Collection[str] = ()) -> Tensor:
     return matches(given, "|".join(map(re.escape, words))).where(given, texts) if words else texts
 
 
+def _with_plain_spaces(texts: Tensor) -> Tensor:
+    parts, counts = _split(texts, delimiter=NO_BREAK_SPACE, maxsplit=_MOST_SPACES)
+    last, texts = parts.shape(start=-1)[0] - 1, parts.apply("Gather", 0, axis=-1)
+    for i in range(1, _MOST_SPACES + 1):
+        part = parts.apply("Gather", last.apply("Min", i), axis=-1)
+        texts = (counts > i).where(texts.apply("StringConcat", " ").apply("StringConcat", part), texts)
+    return texts
+
+
 def positions_in(ids: Tensor, values: list[str], spelling: Spelling) -> Tensor:
     """Each id's position among `values`, or −1. A graph cannot respell a text, so it holds the common spellings."""
     variants = {text: position for position, value in enumerate(values) for text in sorted(spelling.variants(value))}
-    found = canonical(ids, spelling.words).look_up([*values, *variants])
+    ids = canonical(ids, spelling.words)
+    if spelling.version > 1 and any(" " in value for value in values):
+        ids = _with_plain_spaces(ids)
+    found = ids.look_up([*values, *variants])
     if not variants:
         return found
     positions = ids.graph.constant(np.array(list(variants.values())))

@@ -7,7 +7,7 @@ from fieldwise.interop.onnx_export.graph import Tensor
 from fieldwise.tables.spelling import RESPELLED_FORMS, Spelling
 
 _LONGEST = 128  # bytes in an id. The graph has a step for every 8 of them.
-_DECOMPOSED = r"(?s).*[\x{0300}-\x{036F}\x{1161}-\x{11C2}\x{3099}\x{309A}].*"
+_DECOMPOSED = r"(?s).*[\x{00A0}\x{0300}-\x{036F}\x{1161}-\x{11C2}\x{3099}\x{309A}].*"
 
 
 def _xor_shifted(key: Tensor, bits: int) -> Tensor:
@@ -35,7 +35,7 @@ def hashed(columns: Columns, name: str, ids: Tensor, spelling: Spelling, size: i
     graph = columns.graph
     if spelling.version > 1:
         is_odd = matches(ids, RESPELLED_FORMS) | matches(ids, _DECOMPOSED)
-        columns.reject(name, is_odd, "has an exponent, a time, printed bytes or a loose accent, and cannot be hashed.")
+        columns.reject(name, is_odd, "must be respelled before it is hashed, which the graph cannot do. Tidy it first.")
     data = _bytes_of(columns, name, ids.flat())
     is_held = data > -1
     places, lengths = is_held.to(np.int64).apply("CumSum", 1, exclusive=1), is_held.to(np.int64).sum(1, keep=True)

@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 from support import QUICK, entries
 
 import fieldwise as fw
+from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy, keys_of
 
 
@@ -149,6 +150,13 @@ def test_a_history_has_only_strictly_earlier_rows_also_after_loading(tmp_path):
     sets = ["".join(sorted(name[-1] for name in row if name.startswith("past="))) for row in rows]
     assert sets == ["a", "", "a", "abc", "", "abcd", ""]
     assert "past.previous=d" in rows[5]
+
+
+def test_a_whole_history_keeps_a_users_latest_items_up_to_a_bound(monkeypatch):
+    monkeypatch.setattr(HistoryCoder, "_most_items", 2)
+    table = pl.DataFrame({"user": list("uuuuv"), "item": list("abcac"), "t": [1, 2, 3, 4, 5]})
+    rows = fitted(table, past=fw.History("user", "item", "t", mode="all")).encode(table[3:]).filter(field="past")
+    assert sorted(rows.select("row", "feature").rows()) == [(0, "past=a"), (0, "past=c"), (1, "past=c")]
 
 
 def test_a_history_of_clicks_gains_nothing_on_random_labels():

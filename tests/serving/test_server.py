@@ -158,6 +158,15 @@ def test_metrics_count_requests_and_rows(client):
     assert grown["fieldwise_request_seconds_count", "/predict"] == 2
 
 
+def test_metrics_count_the_unseen_values_of_each_column(client):
+    before, stranger = samples(client), ROW | {"user": "stranger"}
+    client.post("/predict", json={"rows": [stranger, ROW, stranger]})
+    client.post("/rank", json={"context": ROW, "candidates": [{"user": "stranger"}, {"user": ROW["user"]}]})
+    grown = {key: value - before.get(key, 0) for key, value in samples(client).items()}
+    assert (grown["fieldwise_values_total", "user"], grown["fieldwise_unseen_values_total", "user"]) == (5, 3)
+    assert (grown["fieldwise_values_total", "city"], grown["fieldwise_unseen_values_total", "city"]) == (4, 0)
+
+
 def test_the_page_lists_the_columns_and_needs_no_other_host(client):
     described = client.get("/openapi.json")
     row = described.json()["components"]["schemas"]["Row"]

@@ -122,7 +122,7 @@ class Encoder(FeatureSpace):
         for part, saved in zip(parts, [*state["coders"], *state["pairs"]], strict=True):
             part.restore(saved["state"])
         encoder.updates, encoder.tentative = state["updates"], list(state["tentative"])
+        spans = encoder.spans()
         for pair in encoder.pairs:
-            if not set(pair.kind.fields) <= set(encoder.field_names):
-                raise ValueError(f"the cross {pair.name!r} names a field that is not there")
+            pair.check(spans)
         return encoder

@@ -176,7 +176,7 @@ def _phrase_guess(cells: Cells, head: pl.Series) -> Guess:
     n_words = float(head.str.count_matches(_A_WORD).to_numpy().mean())
     if n_words < 2.5:  # names of people and places
         return Guess(kinds.Categorical())
-    texts = cells.texts()
+    texts = canonical(cells.texts())
     counts = texts.filter(texts != "").unique_counts().to_numpy()
     share_new = np.count_nonzero(counts == 1) / counts.sum()  # Good and Turing's estimate for the next row
     if len(counts) <= _FEW_VALUES or (share_new < 0.2 and n_words < 8):

@@ -1,5 +1,6 @@
 """Counts the ids that a model has no feature for. When most of a column's are such, something upstream has changed."""
 
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,6 +12,7 @@ from fieldwise.kernels import records as kernels
 from fieldwise.rows import Rows
 
 FEWEST_VALUES = 20  # Fewer may all be new by chance, or be one new user's.
+Watch = Callable[[Rows], None]  # is shown the encoded rows that are scored
 
 
 class UnseenCounter:
@@ -19,7 +21,7 @@ class UnseenCounter:
     def __init__(self, encoder: FeatureSpace) -> None:
         starts = encoder.starts()
         self._coders = [coder for coder in encoder.coders if isinstance(coder.owner, VocabularyCoder)]
-        self.names = [coder.name for coder in self._coders]
+        self.names = tuple(coder.name for coder in self._coders)
         self._fields = np.array([starts[coder.name][1] for coder in self._coders], np.int64)
         self._rare = np.full(len(encoder.field_names), -1, np.int32)  # each field's feature for unseen values
         self._rare[self._fields] = [starts[coder.owner.name][0] for coder in self._coders]

@@ -111,16 +111,17 @@ def add_counts(offsets: np.ndarray, features: np.ndarray, weights: np.ndarray, c
 
 @kernel
 def recent_distinct(
-    items: np.ndarray, starts: np.ndarray, stops: np.ndarray, seen_by: np.ndarray, out: np.ndarray
+    items: np.ndarray, following: np.ndarray, starts: np.ndarray, stops: np.ndarray, out: np.ndarray
 ) -> None:
-    """The last distinct items of each `items[start:stop]`, oldest first, at the end of that row of `out`."""
+    """The last distinct items of each `items[start:stop]`, oldest first, at the end of that row of `out`.
+
+    `following` has the position at which each item comes again.
+    """
     for row in range(len(out)):
         free = out.shape[1]
         for position in range(stops[row] - 1, starts[row] - 1, -1):
-            item = items[position]
-            if seen_by[item] != row:
-                seen_by[item] = row
+            if following[position] >= stops[row]:
                 free -= 1
-                out[row, free] = item
+                out[row, free] = items[position]
                 if free == 0:
                     break

@@ -20,7 +20,7 @@ def _encoder_from_version_1(encoder: State) -> State:
         elif tag not in ("vector", "sparse", "foreign"):
             state["spelling"] = {"version": 1, "words": [], "trims_zeros": False}
         if tag == "history":
-            state["has_dates"] = False
+            state |= {"has_dates": False, "most_items": None}
         if tag == "sidetable":
             state["encoder"] = _encoder_from_version_1(state["encoder"])
         if "n_distinct" in state:  # Rare values have no greater a share of the rows than of the values.

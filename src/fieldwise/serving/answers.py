@@ -6,10 +6,12 @@ from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.records.encoder import RecordEncoder, for_records
+from fieldwise.features.unseen import Watch
 from fieldwise.models.model import Model
 from fieldwise.recommend.lists import recommend as best_items
 from fieldwise.serving import ranking
 from fieldwise.serving.scoring import score_records
+from fieldwise.tables.vectors import is_spark_vector
 
 MAX_BODY_BYTES = 2**23
 MAX_ROWS = 10_000
@@ -60,6 +62,8 @@ def _check_nested(encoder: RecordEncoder, rows: list[dict], origin: str) -> None
         if _NESTED.isdisjoint(map(type, cells)):
             continue
         for position, cell in enumerate(cells):
+            if is_spark_vector(cell) and name not in single:
+                continue
             if type(cell) is dict or (type(cell) is list and name in single):
                 problem = "is not a single value." if name in single else "is not a list."
             elif type(cell) is list and not _NESTED.isdisjoint(map(type, cell)):
@@ -71,12 +75,12 @@ def _check_nested(encoder: RecordEncoder, rows: list[dict], origin: str) -> None
             raise FieldwiseError(f"{origin} {position}, column {quoted(name)}: {quoted(cell)} {problem}")
 
 
-def predict(model: Model, body: Any) -> dict[str, list]:
+def predict(model: Model, body: Any, watch: Watch | None = None) -> dict[str, list]:
     _check_keys(body, ["rows"])
     rows = _list_in(body, "rows", MAX_ROWS)
     _check_rows(model, rows, "row")
     try:
-        return {"predictions": model.link.predict(score_records(model, rows)).tolist() if rows else []}
+        return {"predictions": model.link.predict(score_records(model, rows, watch)).tolist() if rows else []}
     except KeyError:
         for position, row in enumerate(rows):
             if absent := [name for name in for_records(model.encoder).sources if name not in row]:
@@ -84,12 +88,12 @@ def predict(model: Model, body: Any) -> dict[str, list]:
         raise
 
 
-def rank(model: Model, body: Any) -> dict[str, list]:
+def rank(model: Model, body: Any, watch: Watch | None = None) -> dict[str, list]:
     _check_keys(body, ["context", "candidates"])
     candidates = _list_in(body, "candidates", MAX_ROWS)
     _check_rows(model, [body["context"]], "context")
     _check_rows(model, candidates, "candidate")
-    order, predictions = ranking.rank(model, body["context"], candidates)
+    order, predictions = ranking.rank(model, body["context"], candidates, watch)
     return {"order": order.tolist(), "predictions": predictions.tolist()}
 
 
@@ -100,7 +104,7 @@ def _ids_or_rows(model: Model, body: dict, key: str, limit: int) -> list:
     return given
 
 
-def recommend(model: Model, body: Any) -> dict[str, list]:
+def recommend(model: Model, body: Any, watch: Watch | None = None) -> dict[str, list]:
     _check_keys(body, ["users"], ("top", "context", "candidates", "include_seen"))
     options = {key: value for key, value in body.items() if value is not None}
     options["users"] = _ids_or_rows(model, body, "users", MAX_USERS)

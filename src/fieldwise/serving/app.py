@@ -3,7 +3,7 @@
 import hmac
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -16,13 +16,14 @@ from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect
 
 from fieldwise.errors import FieldwiseError
+from fieldwise.features.unseen import Watch
 from fieldwise.models.model import Model
 from fieldwise.serving import answers, openapi
 from fieldwise.serving.answers import MAX_BODY_BYTES, TooLarge
 from fieldwise.serving.live import LiveModel
 from fieldwise.serving.metrics import Metrics
 
-Answer = Callable[[Model, Any], dict[str, list]]
+Answer = Callable[[Model, Any, Watch], dict[str, list]]
 # A shorter body is answered on the event loop, since handing it to a thread would cost more than the answer.
 _SHORT_BODY = 2**13
 
@@ -47,14 +48,14 @@ async def _read(request: Request) -> bytes:
     return b"".join(chunks)
 
 
-def _respond(answer: Answer, model: Model, body: bytes) -> tuple[Response, int]:
+def _respond(answer: Answer, model: Model, body: bytes, metrics: Metrics) -> tuple[Response, int]:
     """The response, and the length of its lists."""
     try:
         parsed = from_json(body, cache_strings="keys")
     except ValueError as error:
         raise HTTPException(400, f"The body is not JSON: {error}.") from None
     try:
-        result = answer(model, parsed)
+        result = answer(model, parsed, partial(metrics.count_values, model))
     except FieldwiseError as error:
         raise HTTPException(413 if isinstance(error, TooLarge) else 422, str(error)) from None
     return Response(to_json(result), media_type="application/json"), len(next(iter(result.values())))
@@ -71,7 +72,7 @@ def _endpoint(
         try:
             _check_token(request, token)
             body = await _read(request)
-            work = answer, live.loaded.model, body
+            work = answer, live.loaded.model, body, metrics
             response, n_rows = _respond(*work) if len(body) < short_body else await run_in_threadpool(_respond, *work)
             status = 200
             rows.inc(n_rows)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.features.records.encoder import RecordEncoder, batch_of, for_records
+from fieldwise.features.unseen import FEWEST_VALUES, Watch, counter_for
 from fieldwise.kernels import records as kernels
 from fieldwise.limits import MAX_FIELDS
 from fieldwise.models.factorization import Factorization
@@ -51,7 +52,7 @@ def _split(encoder: RecordEncoder, context: dict, columns: Iterable[str]) -> tup
     return fixed.encode([context], _CONTEXT), varying
 
 
-def _rank_records(model: Model, context: dict, candidates: list[dict]) -> np.ndarray:
+def _rank_records(model: Model, context: dict, candidates: list[dict], watch: Watch | None) -> np.ndarray:
     encoder, columns = for_records(model.encoder), set().union(*candidates)
     if encoder.sparse:
         if not set(map(str, columns)).isdisjoint(map(str, context)):
@@ -61,13 +62,17 @@ def _rank_records(model: Model, context: dict, candidates: list[dict]) -> np.nda
     given = {name: context[name] for name in varying.sources if name in context}
     records = [given | candidate for candidate in candidates] if given else candidates
     try:
-        return _joint_scores(model.scorer, shared, varying.encode(records, _CANDIDATE))
+        own = varying.encode(records, _CANDIDATE)
     except KeyError as error:
         name = error.args[0]
         position = [name in record for record in records].index(False)
         raise FieldwiseError(
             f"candidate {position} has no column {quoted(name)}. Give it as null if missing."
         ) from None
+    if watch:
+        watch(shared)
+        watch(own)
+    return _joint_scores(model.scorer, shared, own)
 
 
 def _rank_table(model: Model, context: dict, table: Table) -> list[np.ndarray]:
@@ -81,11 +86,12 @@ def _rank_table(model: Model, context: dict, table: Table) -> list[np.ndarray]:
     for batch in table.batches(own):
         repeated = {name: cell.new_from_index(0, len(batch)) for name, cell in given.items()}
         rows = varying.encode_batch(replace(batch, columns=batch.columns | repeated))
+        counter_for(model.encoder).warn_if_most(rows)
         scores.append(_joint_scores(model.scorer, shared, rows))
     return scores
 
 
-def rank(model: Model, context: dict, candidates: Any) -> tuple[np.ndarray, np.ndarray]:
+def rank(model: Model, context: dict, candidates: Any, watch: Watch | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The candidates' positions, best first, and their predictions in the order given.
 
     `candidates` is a list of dicts or a table. A candidate's own value takes the place of the context's.
@@ -93,7 +99,9 @@ def rank(model: Model, context: dict, candidates: Any) -> tuple[np.ndarray, np.n
     if not isinstance(context, dict):
         raise FieldwiseError(f"The context must be a dict from columns to values; got {type(context).__name__}.")
     if isinstance(candidates, list) and all(isinstance(candidate, dict) for candidate in candidates):
-        parts = [_rank_records(model, context, candidates)] if candidates else []
+        if watch is None and len(candidates) >= FEWEST_VALUES:
+            watch = counter_for(model.encoder).warn_if_most
+        parts = [_rank_records(model, context, candidates, watch)] if candidates else []
     else:
         parts = _rank_table(model, context, open_table(candidates))
     predictions = np.concatenate([np.empty(0), *map(model.link.predict, parts)])

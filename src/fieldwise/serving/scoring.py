@@ -13,6 +13,7 @@ from fieldwise.errors import FieldwiseError
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.records.encoder import Singles, for_records
 from fieldwise.features.records.values import Unusual
+from fieldwise.features.unseen import FEWEST_VALUES, Watch, counter_for
 from fieldwise.kernels import records as kernels
 from fieldwise.kernels.simd import Lanes
 from fieldwise.models.factorization import Factorization
@@ -70,7 +71,7 @@ class _Workspace:
 _IDLE: WeakKeyDictionary[Encoder, list[_Workspace]] = WeakKeyDictionary()
 
 
-def _score_one(model: Model, records: list[dict]) -> np.ndarray | None:
+def _score_one(model: Model, records: list[dict], watch: Watch | None) -> np.ndarray | None:
     """None where the model or the row needs more than a workspace."""
     try:
         idle = _IDLE[model.encoder]
@@ -84,18 +85,25 @@ def _score_one(model: Model, records: list[dict]) -> np.ndarray | None:
         return None
     try:
         space.fill(records, space.rows, 0)
-        return space.scores.copy() if space.run() else None
+        if not space.run():
+            return None
+        if watch:
+            watch(space.rows)
+        return space.scores.copy()
     except Unusual:
         return None
     finally:
         idle.append(space)
 
 
-def score_records(model: Model, records: list[dict]) -> np.ndarray:
+def score_records(model: Model, records: list[dict], watch: Watch | None = None) -> np.ndarray:
     """Shape (draws, rows), before the link. There must be a record, and each must have every column."""
-    if len(records) == 1 and (scores := _score_one(model, records)) is not None:
+    if len(records) == 1 and (scores := _score_one(model, records, watch)) is not None:
         return scores
-    return score_rows(model.scorer, for_records(model.encoder).encode(records))
+    rows = for_records(model.encoder).encode(records)
+    if watch:
+        watch(rows)
+    return score_rows(model.scorer, rows)
 
 
 def score_if_records(model: Model, data: Any) -> np.ndarray | None:
@@ -108,7 +116,8 @@ def score_if_records(model: Model, data: Any) -> np.ndarray | None:
         records = data
     else:
         return None
+    watch = counter_for(model.encoder).warn_if_most if len(records) >= FEWEST_VALUES else None
     try:
-        return score_records(model, records)
+        return score_records(model, records, watch)
     except KeyError:  # The table's rules then match a column's name loosely, or say which is absent.
         return np.hstack([model.scores(batch) for batch in model.batches(records)])

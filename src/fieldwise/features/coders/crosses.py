@@ -102,6 +102,13 @@ class FieldCross:
     def feature_names(self, members: list[str]) -> list[str]:
         return [" × ".join(members[feature] for feature in features) for features in zip(*self._members(), strict=True)]
 
+    def check(self, spans: Spans) -> None:
+        """Raises a ValueError unless every combination has one feature of each of its fields."""
+        for name, features in zip(self.kind.fields, self._members(), strict=True):
+            first, size = spans[name]
+            if ((features < first) | (features >= first + size)).any():
+                raise ValueError(f"the cross {quoted(self.name)} has features that are not of {quoted(name)}")
+
     def state(self) -> dict[str, Any]:
         digits = {"firsts": self.firsts, "multipliers": self.multipliers} if len(self.firsts) > 2 else {}
         return self.vocabulary.state() | digits

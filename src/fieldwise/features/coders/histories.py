@@ -21,12 +21,25 @@ from fieldwise.tables.times import instants_of, units_of
 # It bounds the cost of a row whose user repeats a few items without end.
 EVENTS_PER_ITEM = 20  # how far back distinct items are looked for, as a multiple of max_length
 _CALENDAR = (1e8, 1e10)  # seconds, from 1973 to 2286. Times within these are taken for dates, in any unit.
+# Each of a user's n rows has all n items. Without a bound, one robot would make the cost of an epoch quadratic.
+_MOST_ITEMS = 10_000
+
+
+def _next_of_same_item(log: dict[str, np.ndarray]) -> np.ndarray:
+    """Gives for each event the next one with its user and item, or the number of events."""
+    pairs = log["users"].astype(np.int64) << 32 | log["items"]
+    order = np.argsort(pairs, kind="stable")
+    repeats = np.diff(pairs[order]) == 0
+    following = np.full(len(order), len(order))
+    following[order[:-1][repeats]] = order[1:][repeats]
+    return following
 
 
 class HistoryCoder(Coder[kinds.History]):
     """Field 0 is the item set, and field 1 the previous item. Each has its own feature for every item."""
 
     has_dates = False  # Its times are kept as seconds since 1970, and not as the numbers that they were.
+    _most_items: int | None = _MOST_ITEMS  # in a user's whole set: the latest
 
     def __init__(self, name: str, kind: kinds.History) -> None:
         super().__init__(name, kind)
@@ -100,8 +113,13 @@ class HistoryCoder(Coder[kinds.History]):
         self._log, self.size = log, self.items.size * len(self.field_names)
         self._offsets = row_offsets(log["users"], self.users.size + 1)
         self._events = log["users"] + 1j * log["times"]  # complex numbers sort by one part, then the other
+        self.following = _next_of_same_item(log)
         if self.kind.mode == "all":
-            pairs = np.unique(log["users"].astype(np.int64) << 32 | log["items"])
+            latest = np.flatnonzero(self.following == len(self.following))
+            users = log["users"][latest]
+            n_later = np.searchsorted(users, users, "right") - np.arange(len(users)) - 1
+            kept = latest[n_later < (self._most_items or len(users))]
+            pairs = np.sort(log["users"][kept].astype(np.int64) << 32 | log["items"][kept])
             self._sets = self._set_rows(pairs >> 32, pairs & 0xFFFFFFFF, self.users.size + 1)
 
     @property
@@ -125,7 +143,7 @@ class HistoryCoder(Coder[kinds.History]):
         else:
             recent = np.full((len(users), min(self.kind.max_length, (stops - starts).max())), -1, np.int32)
             earliest = np.maximum(starts, stops - EVENTS_PER_ITEM * self.kind.max_length)
-            ragged.recent_distinct(self._log["items"], earliest, stops, np.full(self.items.size, -1, np.int32), recent)
+            ragged.recent_distinct(self._log["items"], self.following, earliest, stops, recent)
             sets = self._set_rows(np.nonzero(recent >= 0)[0], recent[recent >= 0], len(users))
         if not self.kind.time:
             return sets
@@ -141,12 +159,12 @@ class HistoryCoder(Coder[kinds.History]):
         return f"{seen}; {len(self._log['items']):,} events of {self.users.size:,} users"
 
     def state(self) -> dict[str, Any]:
-        reading = {"spelling": self.spelling.state(), "has_dates": self.has_dates}
+        reading = {"spelling": self.spelling.state(), "has_dates": self.has_dates, "most_items": self._most_items}
         return {"users": self.users.state(), "items": self.items.state(), "log": self._log} | reading
 
     def restore(self, state: dict[str, Any]) -> None:
         log, self.has_dates = state["log"], bool(state["has_dates"])
-        self.spelling = Spelling.from_state(state["spelling"])
+        self.spelling, self._most_items = Spelling.from_state(state["spelling"]), state["most_items"]
         check_array("a history's times", log["times"], np.float64, None)
         for name, vocabulary in ("users", self.users), ("items", self.items):
             vocabulary.restore(state[name])

@@ -7,15 +7,6 @@ from fieldwise.interop.onnx_export.graph import Tensor
 from fieldwise.tables.lists import row_offsets
 
 
-def _next_of_same_item(log: dict[str, np.ndarray]) -> np.ndarray:
-    """Gives for each event the next one with its user and item, or the number of events."""
-    order = np.lexsort((log["items"], log["users"]))
-    repeats = (np.diff(log["users"][order]) == 0) & (np.diff(log["items"][order]) == 0)
-    following = np.full(len(order), len(order))
-    following[order[:-1][repeats]] = order[1:][repeats]
-    return following
-
-
 def events_before(coder: HistoryCoder, users: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
     """Gives the span of each user's events that are strictly earlier, by bisection. An unknown user is −1."""
     graph, offsets = users.graph, row_offsets(coder.log["users"], coder.users.size + 1)
@@ -41,7 +32,7 @@ def recent_items(coder: HistoryCoder, starts: Tensor, stops: Tensor) -> Tensor:
     graph, most = starts.graph, coder.kind.max_length
     longest = graph.concat([(stops - starts).flat(), graph.constant([1])], axis=0).apply("ReduceMax", keepdims=0)
     events = (stops - 1 - graph.op("Range", 0, longest.apply("Min", EVENTS_PER_ITEM * most), 1)).apply("Max", -1)
-    following = graph.constant(np.append(_next_of_same_item(coder.log), 0))
+    following = graph.constant(np.append(coder.following, 0))
     is_latest = (events >= starts) & (following[events] >= stops)
     # The latest events have the highest numbers.
     kept, _ = graph.ops("TopK", 2, is_latest.where(events, -1), longest.apply("Min", most).reshape([1]))

@@ -170,7 +170,7 @@ class Dataset:
         """Chunks without blocks, each with the order in which to visit its rows."""
         for chunk in self.chunks(rng):
             if chunk.rows.blocks:
-                affordable = max(_FLAT_ENTRIES_PER_ROW * len(chunk), 2 * _PIECE_ENTRIES)
+                affordable = max(_FLAT_ENTRIES_PER_ROW * len(chunk), _PIECE_ENTRIES)
                 part_entries = min(affordable, BUFFER_BYTES // _BYTES_PER_FLAT_ENTRY)
                 n_parts = min(int(chunk.rows.flat_lengths().sum()) // part_entries + 1, len(chunk))
                 for rows in np.array_split(rng.permutation(len(chunk)), n_parts):

@@ -13,6 +13,7 @@ from fieldwise.training.settings.groups import (
     InitSetting,
     LossSettings,
     NetworkSettings,
+    RankingSettings,
     SolverSetting,
     SupervisedSettings,
 )
@@ -37,7 +38,7 @@ class FactorizationParameters(Verbosity, SolverSetting, SupervisedSettings):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class RankerParameters(Verbosity, LossSettings, CommonSettings):
+class RankerParameters(Verbosity, RankingSettings, LossSettings, SolverSetting, CommonSettings):
     loss: Literal["softmax", "warp", "bpr"] = "softmax"
 
 

@@ -11,8 +11,8 @@ from fieldwise.models.model import Model
 from fieldwise.recommend.inputs import whole
 from fieldwise.recommend.recommender import recommender_of
 from fieldwise.training.data.interactions import are_in, ids_in, sets_of
+from fieldwise.training.solvers.ranking.choices import Positives
 from fieldwise.training.solvers.ranking.lists import QUERIES_PER_BLOCK, best_products, list_metrics
-from fieldwise.training.solvers.ranking.problem import Positives
 
 _LISTS_AT_A_TIME = 16 * QUERIES_PER_BLOCK  # so that memory does not grow with the number of users
 

@@ -32,6 +32,7 @@ from fieldwise.training.tuning.column_kinds import choose_number_kinds
 
 # The sample of training rows that a model keeps to explain against: fewer where rows are long.
 BACKGROUND_ROWS, _FEWEST_BACKGROUND_ROWS, _BACKGROUND_ENTRIES = 256, 16, 2**16
+_MOST_ROWS_TO_REFIT = 500_000  # beyond these, the rows held out at random are too few to miss
 
 
 def background_of(train: Dataset, settings: Settings) -> Rows:
@@ -87,6 +88,11 @@ class Backend:
 
     def solver(self, problem: Problem, settings: Resolved) -> Solver:
         return registry.solver_class(settings)(problem, settings)
+
+    def needs_held_out_rows(self, problem: Problem, settings: Settings) -> bool:
+        """Tells whether they are worth a second fit, on all rows."""
+        is_by_column = settings.validation_time or settings.validation_group
+        return bool(is_by_column) or problem.train.n_rows <= _MOST_ROWS_TO_REFIT
 
     def constant_loss(self, problem: Problem) -> float:
         return constant_loss(problem)

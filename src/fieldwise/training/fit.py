@@ -24,8 +24,6 @@ from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings
 from fieldwise.training.tuning.choice import Choice
 
-_MOST_ROWS_TO_REFIT = 500_000  # beyond these, the rows held out at random are too few to miss
-
 
 def local_backend(settings: Settings, progress: Progress) -> Backend:
     if settings.task == "ranking":
@@ -115,8 +113,7 @@ def _train(problem: Problem, settings: Resolved, choice: Choice, backend: Backen
         run = Run(backend.solver(problem, settings), settings.early_stopping, keeps_best)
         return run.finish(settings.max_epochs, progress, checkpoint, "first")
 
-    is_by_column = settings.validation_time or settings.validation_group
-    if not (problem.is_split and (is_by_column or problem.train.n_rows <= _MOST_ROWS_TO_REFIT)):
+    if not (problem.is_split and backend.needs_held_out_rows(problem, settings)):
         run = first_run(keeps_best=True)
         return _Trained(run, run.history, run.best, is_refitted=False)
 

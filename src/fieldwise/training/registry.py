@@ -59,7 +59,7 @@ MODELS = {
     "deepfm": ModelSpec(_DEEP, "DeepFM"),
 }
 MODELS |= {name: ModelSpec(_DEEP, "Deep") for name in BODIES if name not in MODELS}
-_RANKERS = {"fm": ModelSpec({"adagrad": "ranking.sampled.SampledSolver"}, "FM")}
+_RANKERS = {"fm": ModelSpec({"adagrad": "ranking.sampled.SampledSolver", "ials": "ranking.ials.IALSSolver"}, "FM")}
 
 
 def spec_of(model: str, task: str | None = None) -> ModelSpec:

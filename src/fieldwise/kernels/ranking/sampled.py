@@ -1,12 +1,13 @@
-"""Trains an FM to rank each row's item above others.
+"""Trains an FM to score each query's positives, the items that it chose, above a sample of negatives.
 
     score(query, item) = bias(item) + ⟨s(query), s(item)⟩ + what does not depend on the item
 
-A batch of rows shares one sample of other items, its negatives, so its scores and gradients are three small matrix
-products. The losses differ only in the gradients that they make of a row's scores. Each feature then takes one
-AdaGrad step, as in updates.py, on the sum of its gradients.
+where s is the sum of a side's vectors, and the bias is its linear term and the pairs within it. A batch of queries
+shares one sample of negatives, so their scores and gradients are three matrix products, whose cost a query's positives
+share in turn. Each feature then takes one AdaGrad step, as in sgd/updates.py, on the sum of its gradients.
 
-Threads split rows, then negatives, then features, and meet in between. No sum's order depends on their number.
+Threads split the negatives, the queries, the negatives again and then the features, with a barrier after each. No
+sum's order depends on their number.
 """
 
 import math
@@ -15,50 +16,69 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
+from fieldwise.kernels.ranking.losses import MASKED, SOFTMAX, pairwise, softmax
+from fieldwise.kernels.ranking.products import product
 from fieldwise.kernels.ranking.top_k import holds
+from fieldwise.kernels.ranking.vectors import LANES, add_scaled, clear, copy_scaled, dot
 from fieldwise.kernels.sgd.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR, step_size
-from fieldwise.kernels.simd import address, load, store, total, zeros
+from fieldwise.kernels.simd import address, load, prefetch, store, zeros
 from fieldwise.kernels.team import barrier
 
-SOFTMAX, WARP, BPR = range(3)
-LANES = 16  # vectors, batches and samples of negatives are padded to a multiple of this
-BARRED = np.float32(-1e30)  # the score of a negative that does not count
 _ONE, _ZERO = np.float32(1), np.float32(0)
+_SEARCH_COST = 32  # a binary search of a long list takes about as long as this many steps of a scan
+_LIKED_LINES = 4  # of the next user's items are prefetched, after which the processor sees the pattern
+_AHEAD = 6  # rows: a vector arrives from memory in about the time that these take
 
 
 class Sets(NamedTuple):
+    """Row r has the entries `offsets[r]` up to `offsets[r + 1]`."""
+
     offsets: np.ndarray
     features: np.ndarray
     values: np.ndarray
 
 
 class Samples(NamedTuple):
-    """Rows in the order in which to learn them. An item is a row of `items`; its number is that modulo n_items."""
+    """Queries in the order in which to learn them. An item is a row of `items`; its number is that modulo n_items."""
 
     queries: Sets
     users: np.ndarray
-    chosen: np.ndarray  # each row's item
-    weights: np.ndarray
+    starts: np.ndarray  # query q has the positives `starts[q]` up to `starts[q + 1]`
+    positives: np.ndarray
+    weights: np.ndarray  # of each positive
     negatives: np.ndarray  # (batches, negatives): of distinct numbers within a batch, and −1 for none
     items: Sets
     log_chances: np.ndarray  # by number: of an item's being in a batch's sample
-    liked: Sets  # for each user, the rising numbers of the items that are no negatives of its rows
-    losses: np.ndarray  # out: each row's, before its step
+    liked: Sets  # for each user, the rising numbers of the items that are no negatives of its queries
+    losses: np.ndarray  # out: each positive's, before its step
+
+
+class Vectors(NamedTuple):
+    """The queries, the positives or the negatives of a batch."""
+
+    sums: np.ndarray  # s
+    gradients: np.ndarray  # ∂loss/∂s
+    biases: np.ndarray  # the bias, and later ∂loss/∂bias
 
 
 class Workspace(NamedTuple):
-    """Scratch for a batch, with a row for each query, then each chosen item, then each negative."""
+    """What the threads share for a batch."""
 
-    sums: np.ndarray  # s
-    sum_gradients: np.ndarray  # ∂loss/∂s
-    biases: np.ndarray  # bias(item), at the same rows
-    bias_gradients: np.ndarray  # ∂loss/∂bias
+    queries: Vectors
+    positives: Vectors  # with no rows of gradients: each is ∂loss/∂bias times its query's s
+    negatives: Vectors
     columns: np.ndarray  # the negatives' s, transposed
-    score_gradients: np.ndarray  # (rows, negatives): scores, and then ∂loss/∂score
+    scores: np.ndarray  # (queries, negatives), and later ∂loss/∂score
     slots: np.ndarray  # by number: where an item last stood among the negatives
-    lines: np.ndarray  # by feature: its row in `gradients`, or −1
-    owners: np.ndarray  # the feature of each row of `gradients`
-    gradients: np.ndarray  # a vector's gradient, then the weight's, then the weight of the rows that it is in
+    lines: np.ndarray  # by feature: its line in its thread's Gradients, or −1
+
+
+class Gradients(NamedTuple):
+    """One thread's scratch."""
+
+    features: np.ndarray  # of each line
+    lines: np.ndarray  # a vector's gradient, then the weight's, then the weight of the rows that have the feature
+    for_losses: np.ndarray
 
 
 class Step(NamedTuple):
@@ -67,181 +87,237 @@ class Step(NamedTuple):
     per_factor: np.float32  # 1 / k, without padding
 
 
-@kernel
-def _multiply(out: Any, left: Any, down: int, across: int, right: Any, depth: int, width: int) -> None:
-    """out[i, :] = Σ_d left[i · down + d · across] · right[d, :], for four rows i of `width` numbers."""
-    for column in range(0, width, 16):
-        a, b, c, d = zeros(16), zeros(16), zeros(16), zeros(16)
-        for level in range(depth):
-            vector, factor = load(address(right, level * width + column), 16), address(left, level * across)
-            a, b = a + vector * factor[0], b + vector * factor[down]
-            c, d = c + vector * factor[2 * down], d + vector * factor[3 * down]
-        store(address(out, column), a)
-        store(address(out, width + column), b)
-        store(address(out, 2 * width + column), c)
-        store(address(out, 3 * width + column), d)
-
-
-@kernel
-def multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    """A matrix product whose bits, unlike those of BLAS, depend on no thread count. Shapes are padded to LANES."""
-    depth, width = right.shape
-    for four in range(0, len(left), 4):
-        _multiply(address(out, four), address(left, four), depth, np.int64(1), address(right, 0), depth, width)
-
-
-@kernel
-def _add(out: Any, keep: float, vector: Any, scale: float, k: int) -> None:
-    for at in range(0, k, 16):
-        store(address(out, at), load(address(out, at), 16) * keep + load(address(vector, at), 16) * scale)
-
-
-@kernel
-def _dot(left: Any, right: Any, k: int) -> float:
-    products = zeros(16)
-    for at in range(0, k, 16):
-        products = products + load(address(left, at), 16) * load(address(right, at), 16)
-    return total(products)
-
-
-@kernel
-def _gather(sets: Sets, row: int, factors: np.ndarray, scalars: np.ndarray, out: Any) -> float:
-    """Writes a row's s, or zeros for row −1, and returns its bias."""
-    k, bias = factors.shape[1], _ZERO
-    for at in range(k):
-        out[at] = 0
-    if row >= 0:
-        for e in range(sets.offsets[row], sets.offsets[row + 1]):
-            vector, x = address(factors, sets.features[e]), sets.values[e]
-            bias += x * (address(scalars, sets.features[e])[WEIGHT] + _dot(out, vector, k))
-            _add(out, _ONE, vector, x, k)
-    return bias  # type: ignore[return-value]
+@inline
+def _share(n: int, thread: int, n_threads: int) -> tuple[int, int]:
+    """Gives the thread's range of `n` rows, in whole runs of LANES."""
+    n_runs = (n + LANES - 1) // LANES
+    return n_runs * thread // n_threads * LANES, n_runs * (thread + 1) // n_threads * LANES
 
 
 @inline
-def _exp(x: float) -> float:
-    """eˣ for x ≤ 0, to about 1e-6, and 0 below −24. Unlike the library's, it vectorises."""
-    t = (x if x > np.float32(-24) else np.float32(-24)) * np.float32(1 / 16)
-    y = np.float32(1 / 24) + t * (np.float32(1 / 120) + t * np.float32(1 / 720))
-    y = _ONE + t * (_ONE + t * (np.float32(1 / 2) + t * (np.float32(1 / 6) + t * y)))
-    y *= y
-    y *= y
-    y *= y
-    return y * y if x > np.float32(-24) else _ZERO  # type: ignore[return-value]
+def _prefetch_row(sets: Sets, row: int, factors: np.ndarray, scalars: np.ndarray) -> None:
+    """Starts loading the parameters of a row's first feature, which is most often an id."""
+    if row >= 0 and sets.offsets[row] < sets.offsets[row + 1]:
+        feature = sets.features[sets.offsets[row]]
+        prefetch(address(scalars, feature))
+        for at in range(0, factors.shape[1], LANES):
+            prefetch(address(address(factors, feature), at))
+
+
+@inline
+def _prefetch_ahead(sets: Sets, rows: np.ndarray, at: int, factors: np.ndarray, scalars: np.ndarray) -> None:
+    """Prefetches, for rows that come after `rows[at]`, each link of the chain from offset to entry to parameters."""
+    last = len(rows) - 1
+    prefetch(address(sets.offsets, rows[min(at + 3 * _AHEAD, last)]))
+    entry = sets.offsets[rows[min(at + 2 * _AHEAD, last)]]
+    prefetch(address(sets.features, entry))
+    prefetch(address(sets.values, entry))
+    _prefetch_row(sets, np.int64(rows[min(at + _AHEAD, last)]), factors, scalars)
+
+
+@inline
+def _gather(sets: Sets, row: int, factors: np.ndarray, scalars: np.ndarray, out: Any) -> float:
+    """Writes a row's s, or zeros for row −1, and returns its bias."""
+    k, bias = factors.shape[1], _ZERO
+    if row < 0 or sets.offsets[row] == sets.offsets[row + 1]:
+        clear(out, k)
+        return bias  # type: ignore[return-value]
+    start = sets.offsets[row]
+    for entry in range(start, sets.offsets[row + 1]):
+        vector, x = address(factors, sets.features[entry]), sets.values[entry]
+        bias += x * address(scalars, sets.features[entry])[WEIGHT]
+        if entry == start:
+            copy_scaled(out, vector, x, k)
+        else:
+            bias += x * dot(out, vector, k)
+            add_scaled(out, vector, x, k)
+    return bias  # type: ignore[return-value]
 
 
 @kernel
-def _sum(values: Any, n: int) -> float:
-    sums = zeros(16)
-    for at in range(0, n, 16):
-        sums = sums + load(address(values, at), 16)
-    return total(sums)
+def _gather_negatives(
+    samples: Samples,
+    sample: np.ndarray,
+    span: tuple[int, int],
+    factors: np.ndarray,
+    scalars: np.ndarray,
+    loss: int,
+    work: Workspace,
+) -> None:
+    sums, biases, n_items = work.negatives.sums, work.negatives.biases, len(work.slots)
+    for m in range(*span):
+        _prefetch_ahead(samples.items, sample, m, factors, scalars)
+        biases[m] = _gather(samples.items, np.int64(sample[m]), factors, scalars, address(sums, m))
+        if sample[m] < 0:
+            biases[m] = MASKED
+            continue
+        work.slots[sample[m] % n_items] = m
+        if loss == SOFTMAX:
+            biases[m] -= samples.log_chances[sample[m] % n_items]
+    for first in range(span[0], span[1], LANES):
+        for factor in range(factors.shape[1]):
+            for m in range(LANES):
+                address(work.columns, factor)[first + m] = address(sums, first + m)[factor]
 
 
-@kernel
-def _loss_gradients(loss: int, score: float, negatives: Any, n: int, log_chance: float, weight: float) -> float:
-    """Turns negatives' scores into the gradients of the row's weighted loss, and returns its unweighted loss.
-
-    With d a negative's score less the chosen item's, and π its chance of being sampled:
-
-        softmax   log(1 + Σ e^d / π)                       the scores come with −log π added
-        WARP      log(1 + r) · mean of 1 + d over d > −1   r is the number of those over π, which all items share
-        BPR       mean of log(1 + e^d)
-    """
-    value: Any = _ZERO
-    count: Any = _ZERO
-    if loss == SOFTMAX:
-        highest = score
-        for m in range(n):
-            highest = negatives[m] if negatives[m] > highest else highest
-        for m in range(n):
-            negatives[m] = _exp(negatives[m] - highest)
-        count = _sum(negatives, n) + _exp(score - highest)
-        value, scale = highest - score + math.log(count), weight / count
-    elif loss == WARP:
-        for m in range(n):
-            margin = max(_ONE + negatives[m] - score, _ZERO)
-            negatives[m] = margin > 0
-            value += margin
-        count = _sum(negatives, n)
-        scale = math.log1p(count * math.exp(-log_chance)) / max(count, _ONE)
-        value, scale = value * scale, scale * weight
-    else:
-        odds = 1.0  # Π (1 + e^−|d|) over at most 1,023 negatives, which spares a logarithm for each
-        for m in range(n):
-            gap = negatives[m] - score
-            count += np.float32(negatives[m] > BARRED)
-            small = _exp(-abs(gap))
-            value, odds = value + max(gap, _ZERO), odds * (1.0 + small)
-            negatives[m] = (_ONE if gap > 0 else small) / (_ONE + small)
-        value, scale = (value + np.float32(math.log(odds))) / max(count, _ONE), weight / max(count, _ONE)
-    for m in range(n):
-        negatives[m] *= scale
-    return value
-
-
-@kernel
-def _mask_positives(scores: Any, negatives: np.ndarray, slots: np.ndarray, liked: Sets, user: int) -> None:
-    """A user's own items are no negatives. It looks through whichever list is quicker."""
+@inline
+def _mask_liked(scores: Any, sample: np.ndarray, slots: np.ndarray, liked: Sets, user: int) -> None:
+    """Takes the user's own items out of the negatives, looking through whichever list is quicker."""
     start, stop, n_items = liked.offsets[user], liked.offsets[user + 1], len(slots)
-    item, negative, slot = address(liked.features, 0), address(negatives, 0), address(slots, 0)
-    if stop - start > 32 * len(negatives):
-        for m in range(len(negatives)):
-            if holds(item, start, stop, negative[m] % n_items):
-                scores[m] = BARRED
+    items, negatives, slot_of = address(liked.features, 0), address(sample, 0), address(slots, 0)
+    if stop - start > _SEARCH_COST * len(sample):
+        for m in range(len(sample)):
+            if holds(items, start, stop, negatives[m] % n_items):
+                scores[m] = MASKED
         return
-    for e in range(start, stop):
-        m = slot[item[e]]
-        if (negative[m] == item[e]) | (negative[m] == item[e] + n_items):
-            scores[m] = BARRED
+    for entry in range(start, stop):
+        m = slot_of[items[entry]]
+        if (negatives[m] == items[entry]) | (negatives[m] == items[entry] + n_items):
+            scores[m] = MASKED
 
 
 @kernel
+def _score_queries(
+    samples: Samples,
+    batch: int,
+    span: tuple[int, int],
+    factors: np.ndarray,
+    scalars: np.ndarray,
+    loss: int,
+    work: Workspace,
+    scratch: np.ndarray,
+) -> None:
+    """Finds the losses of the batch's queries in `span`, and their gradients by all scores and by the queries' s."""
+    (size, n_negatives), k, (start, stop) = work.scores.shape, factors.shape[1], span
+    queries, positives, first = work.queries, work.positives, batch * size
+    n_queries, first_positive = len(samples.users) - first, samples.starts[first]
+    for i in range(start, stop):
+        _prefetch_row(samples.queries, first + min(i + _AHEAD, n_queries - 1), factors, scalars)
+        _gather(samples.queries, first + i if i < n_queries else -1, factors, scalars, address(queries.sums, i))
+    product(queries.sums[start:stop], work.columns, work.scores[start:stop])
+
+    for i in range(start, min(stop, n_queries)):
+        query, scores = address(queries.sums, i), address(work.scores, i)
+        low, high = samples.starts[first + i], samples.starts[first + i + 1]
+        liked = address(samples.liked.features, samples.liked.offsets[samples.users[first + min(i + 1, n_queries - 1)]])
+        for line in range(_LIKED_LINES):
+            prefetch(address(liked, line * LANES))
+        for p in range(low, high):
+            _prefetch_ahead(samples.items, samples.positives, p, factors, scalars)
+            item = address(positives.sums, p - first_positive)
+            bias = _gather(samples.items, np.int64(samples.positives[p]), factors, scalars, item)
+            positives.biases[p - first_positive] = bias + dot(query, item, k)
+        add_scaled(scores, address(work.negatives.biases, 0), _ONE, n_negatives)
+        _mask_liked(scores, samples.negatives[batch], work.slots, samples.liked, samples.users[first + i])
+        chosen, weights = address(positives.biases, low - first_positive), address(samples.weights, low)
+        losses = address(samples.losses, low)
+        if loss == SOFTMAX:
+            softmax(chosen, weights, high - low, scores, n_negatives, losses)
+        else:
+            log_chance = samples.log_chances[0]
+            pairwise(loss, chosen, weights, high - low, scores, n_negatives, losses, log_chance, address(scratch, 0))
+
+    product(work.scores[start:stop], work.negatives.sums, queries.gradients[start:stop])
+    for i in range(start, min(stop, n_queries)):
+        for p in range(samples.starts[first + i] - first_positive, samples.starts[first + i + 1] - first_positive):
+            add_scaled(address(queries.gradients, i), address(positives.sums, p), positives.biases[p], k)
+
+
+@kernel
+def _negative_gradients(span: tuple[int, int], n_queries: int, work: Workspace) -> None:
+    start, stop = span
+    product(work.scores[:n_queries, start:stop].T, work.queries.sums[:n_queries], work.negatives.gradients[start:stop])
+    for first in range(start, stop, LANES):
+        sums = zeros(LANES)
+        for i in range(n_queries):
+            sums = sums + load(address(address(work.scores, i), first), LANES)
+        store(address(work.negatives.biases, first), sums)
+
+
+@inline
 def _collect(
     sets: Sets,
     row: int,
-    at: int,
-    weight: float,
+    terms: tuple[Any, float, Any, float, float],
     factors: np.ndarray,
-    work: Workspace,
+    lines: np.ndarray,
+    gradients: Gradients,
     n_lines: int,
-    thread: int,
-    n: int,
+    team: tuple[int, int],
 ) -> int:
-    """Adds the gradients of row `at` of the work to those of this thread's features. Returns its next free line.
+    """Adds a row's gradients to those of this thread's features, and returns the thread's next free line.
 
+    `terms` are a vector and a scale whose product is ∂loss/∂s, then s, ∂loss/∂bias and the row's weight.
     ∂s/∂v = x, and ∂bias/∂v = x (s − x v).
     """
-    k, bias_gradient = factors.shape[1], work.bias_gradients[at]
-    for e in range(sets.offsets[row], sets.offsets[row + 1]):
-        j, x = sets.features[e], sets.values[e]
-        if (j >> 4) % n != thread:
+    direction, scale, summed, bias_gradient, weight = terms
+    k, start, stop, (thread, n_threads) = factors.shape[1], sets.offsets[row], sets.offsets[row + 1], team
+    for entry in range(start, stop):
+        feature, x = sets.features[entry], sets.values[entry]
+        if n_threads > 1 and feature // LANES % n_threads != thread:  # No two threads write to one cache line.
             continue
-        if work.lines[j] < 0:
-            work.lines[j], work.owners[n_lines] = n_lines, j
+        if lines[feature] < 0:
+            lines[feature], gradients.features[n_lines] = n_lines, feature
+            gradient = address(gradients.lines, n_lines)
+            copy_scaled(gradient, direction, x * scale, k)
+            gradient[k] = gradient[k + 1] = 0
             n_lines += 1
-        gradient = address(work.gradients, work.lines[j])
-        _add(gradient, _ONE, address(work.sum_gradients, at), x, k)
-        if bias_gradient != 0 and sets.offsets[row + 1] - sets.offsets[row] > 1:
-            _add(gradient, _ONE, address(work.sums, at), x * bias_gradient, k)
-            _add(gradient, _ONE, address(factors, j), -x * x * bias_gradient, k)
+        else:
+            gradient = address(gradients.lines, lines[feature])
+            add_scaled(gradient, direction, x * scale, k)
+        if bias_gradient != 0 and stop - start > 1:
+            add_scaled(gradient, summed, x * bias_gradient, k)
+            add_scaled(gradient, address(factors, feature), -x * x * bias_gradient, k)
         gradient[k] += x * bias_gradient
         gradient[k + 1] += weight
     return n_lines
 
 
-@kernel
-def _step(j: int, gradient: Any, factors: np.ndarray, scalars: np.ndarray, step: Step) -> None:
-    """Steps feature j, and clears its gradient."""
-    k, state = factors.shape[1], address(scalars, j)
-    decay = state[DECAY] * gradient[k + 1]
-    state[FACTOR_ACCUMULATOR] += step.per_factor * _dot(gradient, gradient, k)
-    keep, move = step_size(state[FACTOR_ACCUMULATOR], decay, step.rate)
-    _add(address(factors, j), keep, gradient, -move, k)
+@inline
+def _step(vector: Any, state: Any, gradient: Any, k: int, step: Step) -> None:
+    state[FACTOR_ACCUMULATOR] += step.per_factor * dot(gradient, gradient, k)
+    keep, move = step_size(state[FACTOR_ACCUMULATOR], state[DECAY] * gradient[k + 1], step.rate)
+    for at in range(0, k, LANES):
+        store(address(vector, at), load(address(vector, at), LANES) * keep - load(address(gradient, at), LANES) * move)
     state[WEIGHT_ACCUMULATOR] += gradient[k] * gradient[k]
     state[WEIGHT] -= step.rate * gradient[k] / math.sqrt(state[WEIGHT_ACCUMULATOR])
-    for at in range(k + 2):
-        gradient[at] = 0
+
+
+@kernel
+def _step_features(
+    samples: Samples,
+    batch: int,
+    factors: np.ndarray,
+    scalars: np.ndarray,
+    step: Step,
+    work: Workspace,
+    gradients: Gradients,
+    team: tuple[int, int],
+) -> None:
+    """Sums the batch's gradients of each of this thread's features, and steps them."""
+    queries, positives, negatives, lines = work.queries, work.positives, work.negatives, work.lines
+    first, n_lines = batch * len(work.scores), 0
+    for i in range(min(len(work.scores), len(samples.users) - first)):
+        query, weight = address(queries.sums, i), _ZERO
+        for p in range(samples.starts[first + i], samples.starts[first + i + 1]):
+            at, item = p - samples.starts[first], np.int64(samples.positives[p])
+            terms = query, positives.biases[at], address(positives.sums, at), positives.biases[at], samples.weights[p]
+            n_lines = _collect(samples.items, item, terms, factors, lines, gradients, n_lines, team)
+            weight += samples.weights[p]
+        terms = address(queries.gradients, i), _ONE, query, _ZERO, weight
+        n_lines = _collect(samples.queries, first + i, terms, factors, lines, gradients, n_lines, team)
+    for m, item in enumerate(samples.negatives[batch]):
+        if item >= 0:
+            terms = address(negatives.gradients, m), _ONE, address(negatives.sums, m), negatives.biases[m], _ZERO
+            n_lines = _collect(samples.items, np.int64(item), terms, factors, lines, gradients, n_lines, team)
+    for line in range(n_lines):
+        feature, ahead = gradients.features[line], gradients.features[min(line + _AHEAD, n_lines - 1)]
+        for at in range(0, factors.shape[1], LANES):
+            prefetch(address(address(factors, ahead), at))
+        _step(
+            address(factors, feature), address(scalars, feature), address(gradients.lines, line), factors.shape[1], step
+        )
+        lines[feature] = -1
 
 
 @kernel
@@ -251,94 +327,33 @@ def train(
     scalars: np.ndarray,
     step: Step,
     work: Workspace,
+    gradients: Gradients,
     arrivals: np.ndarray,
     thread: int,
 ) -> None:
-    """Takes one step for each batch. `work.owners` and `work.gradients` are this thread's own."""
-    (size, n_negatives), k, n_threads, n_items = (
-        work.score_gradients.shape,
-        factors.shape[1],
-        len(arrivals),
-        len(work.slots),
-    )
-    sums, sum_gradients, score_gradients, biases = work.sums, work.sum_gradients, work.score_gradients, work.biases
-    my_rows = range(size // 4 * thread // n_threads * 4, size // 4 * (thread + 1) // n_threads * 4, 4)
-    my_negatives = range(
-        n_negatives // 4 * thread // n_threads * 4, n_negatives // 4 * (thread + 1) // n_threads * 4, 4
-    )
+    """Takes one step for each batch."""
+    (size, n_negatives), n_threads = work.scores.shape, len(arrivals)
+    my_negatives = _share(n_negatives, thread, n_threads)
     for batch in range(len(samples.negatives)):
-        first, negatives = batch * size, samples.negatives[batch]
-        n_rows = min(size, len(samples.chosen) - first)
-        for m in range(my_negatives.start, my_negatives.stop):
-            at = 2 * size + m
-            biases[at] = _gather(samples.items, np.int64(negatives[m]), factors, scalars, address(sums, at))
-            for f in range(k):
-                address(work.columns, f)[m] = address(sums, at)[f]
-            if negatives[m] < 0:
-                biases[at] = BARRED
-            else:
-                work.slots[negatives[m] % n_items] = m
-                biases[at] -= samples.log_chances[negatives[m] % n_items] * np.float32(step.loss == SOFTMAX)
+        n_queries = min(size, len(samples.users) - batch * size)
+        _gather_negatives(samples, samples.negatives[batch], my_negatives, factors, scalars, step.loss, work)
         barrier(arrivals, thread, 4 * batch + 1)
-
-        for four in my_rows:
-            for i in range(four, four + 4):
-                row, item = (first + i, np.int64(samples.chosen[first + i])) if i < n_rows else (-1, -1)
-                _gather(samples.queries, row, factors, scalars, address(sums, i))
-                biases[size + i] = _gather(samples.items, item, factors, scalars, address(sums, size + i))
-            _multiply(
-                address(score_gradients, four),
-                address(sums, four),
-                k,
-                np.int64(1),
-                address(work.columns, 0),
-                k,
-                n_negatives,
-            )
-            for i in range(four, min(four + 4, n_rows)):
-                row, scores = first + i, address(score_gradients, i)
-                _add(scores, _ONE, address(biases, 2 * size), _ONE, n_negatives)
-                _mask_positives(scores, negatives, work.slots, samples.liked, samples.users[row])
-                score = biases[size + i] + _dot(address(sums, i), address(sums, size + i), k)
-                samples.losses[row] = _loss_gradients(
-                    step.loss, score, scores, n_negatives, samples.log_chances[0], samples.weights[row]
-                )
-                work.bias_gradients[size + i] = -_sum(scores, n_negatives)
-            _multiply(
-                address(sum_gradients, four),
-                address(score_gradients, four),
-                n_negatives,
-                np.int64(1),
-                address(sums, 2 * size),
-                n_negatives,
-                k,
-            )
-            for i in range(four, min(four + 4, n_rows)):
-                _add(address(sum_gradients, i), _ONE, address(sums, size + i), work.bias_gradients[size + i], k)
-                _add(address(sum_gradients, size + i), _ZERO, address(sums, i), work.bias_gradients[size + i], k)
+        my_queries = _share(n_queries, thread, n_threads)
+        _score_queries(samples, batch, my_queries, factors, scalars, step.loss, work, gradients.for_losses)
         barrier(arrivals, thread, 4 * batch + 2)
-
-        for four in my_negatives:
-            column = address(address(score_gradients, 0), four)
-            _multiply(
-                address(sum_gradients, 2 * size + four), column, np.int64(1), n_negatives, address(sums, 0), n_rows, k
-            )
-            bias_gradients = zeros(4)
-            for i in range(n_rows):
-                bias_gradients = bias_gradients + load(address(column, i * n_negatives), 4)
-            store(address(work.bias_gradients, 2 * size + four), bias_gradients)
+        _negative_gradients(my_negatives, n_queries, work)
         barrier(arrivals, thread, 4 * batch + 3)
-
-        n_lines = np.int64(0)
-        for i in range(n_rows):
-            item, weight = np.int64(samples.chosen[first + i]), samples.weights[first + i]
-            n_lines = _collect(samples.queries, first + i, i, weight, factors, work, n_lines, thread, n_threads)
-            n_lines = _collect(samples.items, item, size + i, weight, factors, work, n_lines, thread, n_threads)
-        for m in range(n_negatives):
-            if negatives[m] >= 0:
-                item = np.int64(negatives[m])
-                n_lines = _collect(samples.items, item, 2 * size + m, _ZERO, factors, work, n_lines, thread, n_threads)
-        for line in range(n_lines):
-            _step(work.owners[line], address(work.gradients, line), factors, scalars, step)
-            work.lines[work.owners[line]] = -1
+        _step_features(samples, batch, factors, scalars, step, work, gradients, (thread, n_threads))
         barrier(arrivals, thread, 4 * batch + 4)
+
+
+@kernel
+def blend(average: np.ndarray, newest: np.ndarray, share: np.float32, largest_sane: float) -> bool:
+    """Moves each row of `average` towards the start of that row of `newest`. Tells whether all of those are sane."""
+    is_sane = True
+    for row in range(len(average)):
+        old, new = address(average, row), address(newest, row)
+        for at in range(average.shape[1]):
+            is_sane &= abs(new[at]) < largest_sane
+            old[at] += share * (new[at] - old[at])
+    return is_sane

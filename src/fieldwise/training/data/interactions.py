@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.features import kinds
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.encoder import Encoder
@@ -22,11 +22,10 @@ from fieldwise.rows import Rows
 from fieldwise.tables.cells import canonical
 from fieldwise.tables.lists import row_offsets
 from fieldwise.tables.table import Batch, Table
+from fieldwise.training.data.side_roles import SideRoles
 from fieldwise.training.settings import Settings
 
 KEY = "interactions"  # in a model's extras
-_ROWS_TO_JUDGE = 200_000
-_STEADY = 0.1  # a column describes an id if it changes within the id's rows at most this often, relative to chance
 
 
 def ids_in(batch: Batch, name: str) -> pl.Series:
@@ -35,20 +34,21 @@ def ids_in(batch: Batch, name: str) -> pl.Series:
 
 
 def sets_of(owners: np.ndarray, members: np.ndarray, n_owners: int) -> Rows:
-    """For each owner, its distinct members in rising order. Pairs with a negative number are left out."""
-    pairs = np.unique((owners.astype(np.int64) << 32 | members)[(owners >= 0) & (members >= 0)])
+    """Gives, for each owner, its distinct members in rising order. Pairs with a negative number are left out."""
+    pairs = np.sort((owners.astype(np.int64) << 32 | members)[(owners >= 0) & (members >= 0)])
+    pairs = pairs[np.diff(pairs, prepend=-1) > 0]  # np.unique hashes, which is many times slower
     return Rows.of(pairs & 0xFFFFFFFF, offsets=row_offsets(pairs >> 32, n_owners))
 
 
 def are_in(sets: Rows, owners: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """Whether each member is in its owner's set. Each set's members must rise."""
+    """Tells whether each member is in its owner's set. Each set's members must rise."""
     pairs = np.append(sets.row_of_entries() << 32 | sets.features, np.iinfo(np.int64).max)
     wanted = owners.astype(np.int64) << 32 | members
     return pairs[np.searchsorted(pairs, wanted)] == wanted
 
 
 def as_text(column: pl.Series) -> pl.Series:
-    """Text that coders read as they would the column."""
+    """Gives text that coders read as they would the column."""
     if not column.dtype.is_nested():
         return column.cast(pl.String)
     return '["' + column.cast(pl.List(pl.String)).list.join('", "') + '"]'
@@ -67,7 +67,7 @@ def _number_columns(encoder: Encoder) -> set[str]:
 
 
 def with_decimal(encoder: Encoder, batch: Batch, decimal: str) -> Batch:
-    """The batch, with the numbers that it holds as text respelled for the mark `decimal`."""
+    """Gives the batch, with the numbers that it holds as text respelled for the mark `decimal`."""
     if batch.decimal == decimal:
         return batch
     texts = [name for name in _number_columns(encoder) & batch.columns.keys() if batch.columns[name].dtype == pl.String]
@@ -76,7 +76,7 @@ def with_decimal(encoder: Encoder, batch: Batch, decimal: str) -> Batch:
 
 
 def stacked(parts: Sequence[pl.Series]) -> pl.Series:
-    """Parts of one column, which differ in type where some came from files and some from frames."""
+    """Joins parts of one column, which differ in type where some came from files and some from frames."""
     is_mixed = len({part.dtype for part in parts}) > 1
     return pl.concat([as_text(part).alias(parts[0].name) for part in parts] if is_mixed else parts)
 
@@ -103,11 +103,11 @@ class Roster:
         return KeyIndex(keys_of(self.ids.cast(pl.String)))
 
     def find(self, ids: pl.Series) -> np.ndarray:
-        """The number of each canonical id, or −1."""
+        """Gives the number of each canonical id, or −1."""
         return self._index.find(keys_of(ids))
 
     def descriptions(self, numbers: np.ndarray) -> dict[str, pl.Series]:
-        """The other columns at `numbers`, with empty cells for −1."""
+        """Gives the other columns at `numbers`, with empty cells for −1."""
         picks = pl.Series(np.where(numbers < 0, np.nan, numbers), nan_to_null=True).cast(pl.UInt32)
         return {column.name: column.gather(picks) for column in self.table.get_columns()[1:]}
 
@@ -130,7 +130,7 @@ class _Enrolment:
         self._are_numbers = old.ids.dtype != pl.String if len(old) else None
 
     def add(self, batch: Batch, is_text: bool) -> np.ndarray:
-        """The number of each row's id, or −1 where it is blank."""
+        """Gives the number of each row's id, or −1 where it is blank."""
         ids = ids_in(batch, self._names[0])
         if self._are_numbers is None:
             self._are_numbers = is_text or batch.columns[ids.name].dtype.is_numeric()
@@ -152,33 +152,8 @@ class _Enrolment:
 
 
 def _last_places(numbers: np.ndarray) -> np.ndarray:
-    """Where each distinct number last stands, in order of the numbers."""
+    """Finds where each distinct number last stands, in order of the numbers."""
     return len(numbers) - 1 - np.unique(numbers[::-1], return_index=True)[1]
-
-
-def _owners(table: Table, user: str, item: str, names: list[str]) -> dict[str, str]:
-    """For each of `names` that is steady within a user's rows, or within an item's, that id's column."""
-    parts: list[np.ndarray] = []
-    for batch in table.batches([user, item, *names]) if names else ():
-        keys = [keys_of(ids_in(batch, name)) for name in (user, item)]
-        parts.append(np.stack([*keys, *(batch.columns[name].hash().to_numpy() for name in names)]))
-        if sum(part.shape[1] for part in parts) >= _ROWS_TO_JUDGE:
-            break
-    if not parts:
-        return {}
-    codes, changes = np.hstack(parts)[:, :_ROWS_TO_JUDGE], []
-    for ids in codes[:2]:
-        # In a fixed random order: neighbours in a log share their day, whoever they belong to.
-        order = np.lexsort((np.random.default_rng(0).random(len(ids)), ids))
-        repeats = np.flatnonzero(ids[order[1:]] == ids[order[:-1]])
-        differ = codes[2:, order[repeats]] != codes[2:, order[repeats + 1]]
-        changes.append(differ.mean(1) if len(repeats) else np.ones(len(names)))
-    owners = {}
-    for name, values, by_user, by_item in zip(names, codes[2:], *changes, strict=True):
-        by_chance = 1 - ((np.unique(values, return_counts=True)[1] / len(values)) ** 2).sum()
-        if min(by_user, by_item) <= _STEADY * by_chance:
-            owners[name] = item if by_item <= by_user and by_chance else user
-    return owners
 
 
 @dataclass(frozen=True)
@@ -188,21 +163,30 @@ class Interactions:
     seen: Rows  # for each user, and then for a stranger, the numbers of the items in rising order
 
     @classmethod
-    def of(cls, table: Table, user: str, item: str, encoder: Encoder) -> Interactions:
+    def of(cls, table: Table, user: str, item: str, encoder: Encoder, roles: SideRoles | None = None) -> Interactions:
         check_columns(table, user, item)
         clocks = [kind.time for kind in encoder.kinds().values() if isinstance(kind, kinds.History)]
-        ids = table.match([user, item])
-        user, item = (next((own for own in encoder.sources if table.find(own) == ids[n]), ids[n]) for n in (user, item))
-        others = [name for name in encoder.sources if name not in (user, item, *clocks) and table.find(name)]
-        owners = _owners(table, user, item, others)
-        rosters = (
-            Roster(pl.DataFrame(schema=dict.fromkeys([own, *(n for n in owners if owners[n] == own)], pl.String)))
-            for own in (user, item)
-        )
-        return cls(next(rosters), next(rosters), sets_of(np.arange(0), np.arange(0), 1)).extended(table, encoder)
+        as_in_model = {table.find(name): name for name in encoder.sources}
+        user, item = (as_in_model.get(name, name) for name in table.match([user, item]).values())
+        features = [name for name in encoder.sources if name not in (user, item, *clocks) and table.find(name)]
+        of_user, of_item = (roles or SideRoles()).assign(table, user, item, features)
+        users = Roster(pl.DataFrame(schema=dict.fromkeys([user, *of_user], pl.String)))
+        items = Roster(pl.DataFrame(schema=dict.fromkeys([item, *of_item], pl.String)))
+        return cls(users, items, sets_of(np.arange(0), np.arange(0), 1)).extended(table, encoder)
+
+    def context_columns(self, encoder: Encoder) -> list[str]:
+        return [name for name in encoder.sources if name not in self.users.table and name not in self.items.table]
+
+    def roles(self, encoder: Encoder) -> dict[str, list[str]]:
+        """Lists the columns of the "user", the "item" and the "context". An id comes first."""
+        described = {"user": self.users.table.columns, "item": self.items.table.columns}
+        return described | {"context": self.context_columns(encoder)}
+
+    def describe(self, encoder: Encoder) -> str:
+        return "; ".join(f"{role}: {listed(names)}" for role, names in self.roles(encoder).items() if names)
 
     def extended(self, table: Table, encoder: Encoder) -> Interactions:
-        """These interactions and those of `table`."""
+        """Gives these interactions and those of `table`."""
         users, items = _Enrolment(self.users), _Enrolment(self.items)
         pairs = [np.stack([self.seen.row_of_entries(), self.seen.features]).astype(np.int32)]
         for batch in table.batches([*self.users.table.columns, *self.items.table.columns]):
@@ -214,7 +198,7 @@ class Interactions:
         return Interactions(roster, items.roster(), sets_of(owners, members, len(roster) + 1))
 
     def popularity(self) -> np.ndarray:
-        """Each item's number of users."""
+        """Counts each item's number of users."""
         return np.bincount(self.seen.features, minlength=len(self.items))
 
     def state(self) -> dict[str, Any]:
@@ -243,21 +227,23 @@ def check_columns(table: Table, user: str | None, item: str | None) -> None:
 def with_id_columns(settings: Settings, table: Table, min_count: int | None = None) -> Settings:
     """Checks the user and item columns, if there are any, and declares them ids, whatever they look like."""
     if settings.user is None and settings.item is None:
+        if settings.user_columns is not None or settings.item_columns is not None:
+            raise FieldwiseError("user_columns and item_columns need the id columns too (--user and --item).")
         return settings
     check_columns(table, settings.user, settings.item)
     declared = kinds.kinds_from(settings.columns)
     taken = {table.find(name) for name in declared}
-    ids = [own for own in table.match([str(settings.user), str(settings.item)]).values() if own not in taken]
+    ids = [name for name in table.match([str(settings.user), str(settings.item)]).values() if name not in taken]
     return replace(settings, columns=declared | dict.fromkeys(ids, kinds.Categorical(min_count=min_count)))
 
 
 def remember(model: Model, data: Labelled) -> Model:
-    """`model`, with the interactions of `data` added to those that it keeps. Called after each fit and update."""
+    """Gives `model` with the interactions of `data` added to those that it keeps. Called after each fit and update."""
     user, item = model.settings.get("user"), model.settings.get("item")
     if user is None or item is None:
         return model
     if KEY in model.extras:
         interactions = Interactions.from_state(model.extras[KEY]).extended(data.given, model.encoder)
     else:
-        interactions = Interactions.of(data.given, user, item, model.encoder)
+        interactions = Interactions.of(data.given, user, item, model.encoder, SideRoles.of(model.settings))
     return replace(model, extras=model.extras | {KEY: interactions.state()})

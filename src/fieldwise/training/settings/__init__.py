@@ -29,6 +29,7 @@ from fieldwise.training.settings.groups import (
     InitSetting,
     LossSettings,
     NetworkSettings,
+    RankingSettings,
     SolverSetting,
     SupervisedSettings,
 )
@@ -43,7 +44,7 @@ class Stream(IntEnum):
 
 
 @dataclass(eq=False)
-class Settings(InitSetting, NetworkSettings, LossSettings, SolverSetting, SupervisedSettings):
+class Settings(InitSetting, NetworkSettings, RankingSettings, LossSettings, SolverSetting, SupervisedSettings):
     """All settings as they were given. Never change one in place: use `dataclasses.replace`."""
 
     model: str = setting("fm", TEXT, "The kind of model; by default fm.")
@@ -123,6 +124,8 @@ class Resolved(Settings):
     learning_rate: float = 0.0
     l2: float = 0.0
     linear_l2: float = 0.0
+    l2_exponent: float = 0.0
+    confidence: float = 0.0
     dropout: float = 0.0
     hidden_units: Sequence[int] = ()
     batch_norm: bool = False

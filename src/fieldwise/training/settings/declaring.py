@@ -45,6 +45,11 @@ def _check_text(name: str, value: Any) -> None:
         raise FieldwiseError(f"{name} must be text in quotes; got {value!r}.")
 
 
+def _check_column_names(name: str, names: Any) -> None:
+    if not isinstance(names, str | list | tuple) or not all(isinstance(column, str) for column in names):
+        raise FieldwiseError(f"{name} must be a list of column names; got {names!r}.")
+
+
 def _check_widths(name: str, widths: Any) -> None:
     if isinstance(widths, str) or not isinstance(widths, Sequence) or not 1 <= len(widths) <= _MOST_LAYERS:
         raise FieldwiseError(f"{name} must list 1 to {_MOST_LAYERS} widths, such as [256, 128]; got {widths!r}.")
@@ -62,6 +67,7 @@ def _check_class_weights(name: str, weights: Any) -> None:
 
 SWITCH = one_of(True, False)
 TEXT = Domain(str, _check_text)
+COLUMN_NAMES = Domain(list[str], _check_column_names)
 WIDTHS = Domain(list[int], _check_widths)
 CLASS_WEIGHTS = Domain(dict, _check_class_weights)
 TEXT_OR_OBJECT = Domain(str)  # checked by whatever uses it

@@ -13,6 +13,7 @@ from fieldwise.objectives.item_ranking import RANKING_LOSSES
 from fieldwise.training.settings.declaring import (
     AUTO,
     CLASS_WEIGHTS,
+    COLUMN_NAMES,
     OBJECT,
     SWITCH,
     TEXT,
@@ -64,6 +65,12 @@ class CommonSettings:
         None, TEXT, "The column of user ids. With the items' too, the model keeps who saw what, for recommend."
     )
     item: str | None = setting(None, TEXT, "The column of item ids.")
+    user_columns: Sequence[str] | None = setting(
+        None, COLUMN_NAMES, "All the columns that describe the user. By default they are inferred."
+    )
+    item_columns: Sequence[str] | None = setting(
+        None, COLUMN_NAMES, "All the columns that describe the item. By default they are inferred. The rest is context."
+    )
     columns: Mapping[str, Any] | None = setting(
         None, OBJECT, "The kinds of some fields by name, such as `{'age': Binned()}`. Other columns are inferred."
     )
@@ -122,7 +129,8 @@ class SolverSetting:
     solver: str = setting(
         AUTO,
         TEXT,
-        '"adagrad", "sgd" or "ftrl"; for the linear model and the FM also "gibbs" or "als".',
+        '"adagrad", "sgd" or "ftrl"; for the linear model and the FM also "gibbs" or "als". '
+        'For ranking: "adagrad", which samples negatives, or "ials".',
         is_reported=True,
     )
 
@@ -136,6 +144,24 @@ class LossSettings:
         one_of(*REGRESSION_LOSSES, *RANKING_LOSSES),
         f"For regression: {', '.join(REGRESSION_LOSSES)}. For ranking: {', '.join(RANKING_LOSSES)}. "
         "By default the first.",
+    )
+
+
+@dataclass(eq=False, repr=False)
+class RankingSettings:
+    """Those of rankers."""
+
+    confidence: float | Auto = setting(
+        AUTO,
+        number(0, 1e6),
+        "For iALS: how much more a typical pair that was seen weighs than one that was not, which weighs 1.",
+        is_reported=True,
+    )
+    l2_exponent: float | Auto = setting(
+        AUTO,
+        number(0, 1),
+        "For ranking: a vector's penalty grows with this power of how often it is used.",
+        is_reported=True,
     )
 
 

@@ -13,13 +13,18 @@ from sklearn.model_selection import GridSearchCV, ShuffleSplit
 import fieldwise as fw
 from fieldwise.features.labelled import Labelled
 from fieldwise.kernels.sgd.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR
+from fieldwise.rows import ranges
 from fieldwise.training import checkpoints
 from fieldwise.training.data import dataset
 from fieldwise.training.data.interactions import Interactions
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Resolved
-from fieldwise.training.solvers.ranking.problem import Positives, RankingProblem, Sides
-from fieldwise.training.solvers.ranking.sampled import N_NEGATIVES, SampledSolver, chances_of, draw_negatives
+from fieldwise.training.solvers.ranking import sampled
+from fieldwise.training.solvers.ranking.choices import Positives
+from fieldwise.training.solvers.ranking.problem import RankingProblem, encode
+from fieldwise.training.solvers.ranking.sampled import SampledSolver
+from fieldwise.training.solvers.ranking.sampling import Groups, chances_of, draw_groups, draw_negatives
+from fieldwise.training.solvers.ranking.sides import Sides
 
 IDS = {"user": "user", "item": "item"}
 FIXED = IDS | {"n_factors": 8, "max_epochs": 12, "early_stopping": False}
@@ -46,20 +51,26 @@ def model():
     return fw.FMRanker(**FIXED).fit(tastes())
 
 
+@pytest.mark.parametrize("group_size", [1, 3])
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_step_follows_the_finite_differences_of_its_loss(loss):
-    rows = tastes(250, n_items=400).with_columns(pl.col("user") % 20, device=pl.int_range(250) % 2)
+def test_a_step_follows_the_finite_differences_of_its_loss(loss, group_size, monkeypatch):
+    monkeypatch.setattr(sampled, "group_size_for", lambda *_: group_size)
+    rows = tastes(500, n_items=800).with_columns(pl.col("user") % 20, device=pl.int_range(500) % 2)
     rows = rows.with_columns(tags=pl.format("a{}|b{}", pl.col("item") % 3, pl.col("item") % 4))
     table, rng = Positives(Labelled.of(rows, "item"), "user", "item"), np.random.default_rng(0)
     encoder = fw.FMRanker(**FIXED | {"max_epochs": 1}).fit(rows)._model.encoder
     settings = Resolved(n_factors=3, learning_rate=100.0, l2=0, loss=loss)
     sides = Sides(encoder, Interactions.of(table, "user", "item", encoder), 1)
     with closing(dataset.Store()) as store:
-        train = sides.encode(table, store, None, settings, QUIET)[0]
+        train = encode(sides, table, store, None, settings, QUIET)[0]
         problem = RankingProblem(encoder, None, train, None, sides=sides, all_rows=None)
-        solver, batch = SampledSolver(problem, settings), next(problem.chunks()).take(np.arange(30))
-    batch.weights[:] = rng.uniform(0.5, 2, 30)
-    negatives = draw_negatives(solver.chances, 1, N_NEGATIVES, rng)
+        solver, chunk = SampledSolver(problem, settings), next(problem.chunks())
+    chunk.weights[:] = rng.uniform(0.5, 2, 500)
+    order, firsts, sizes = draw_groups(chunk.query_keys, group_size, rng)
+    groups = Groups.of(chunk, order, firsts[:18], sizes[:18])
+    batch = chunk.take(order[ranges(firsts[:18], sizes[:18])])
+    assert sizes[:18].max() == group_size
+    negatives = draw_negatives(solver.chances, 1, solver.n_negatives, rng)
     assert solver.chances.min() < 1
     theta = rng.normal(0, 0.5, (encoder.n_features, 4)).astype(np.float32).astype(float)
 
@@ -69,7 +80,8 @@ def test_a_step_follows_the_finite_differences_of_its_loss(loss):
         return matrix
 
     whole_rows = (
-        dense(batch.queries)[:, None] + dense(sides.items)[np.column_stack([batch.items, negatives.repeat(30, 0)])]
+        dense(batch.queries)[:, None]
+        + dense(sides.items)[np.column_stack([batch.items, negatives.repeat(len(batch), 0)])]
     )
     counts = ~np.array([np.isin(negatives[0], problem.liked.take(np.array([user])).features) for user in batch.users])
 
@@ -86,7 +98,7 @@ def test_a_step_follows_the_finite_differences_of_its_loss(loss):
 
     solver.factors[:, :3], solver.scalars[:, WEIGHT], solver.scalars[:, DECAY] = theta[:, :3], theta[:, 3], 0
     solver.scalars[:, [WEIGHT_ACCUMULATOR, FACTOR_ACCUMULATOR]] = 1e10  # so that the step is 1e-3 of the gradient
-    np.testing.assert_allclose(solver.learn(batch, negatives), losses(theta), rtol=1e-4)
+    np.testing.assert_allclose(solver.learn(groups, negatives), losses(theta), rtol=1e-4)
     gradient = (theta - np.column_stack([solver.factors[:, :3], solver.scalars[:, WEIGHT]])) * 1e3
     for direction in rng.normal(size=(4, *theta.shape)):
         slope = batch.weights @ (losses(theta + 1e-7 * direction) - losses(theta - 1e-7 * direction)) / 2e-7
@@ -206,7 +218,7 @@ def test_rows_that_are_kept_on_disk_teach_the_same_tastes(model, monkeypatch):
 
 
 def test_an_interrupted_fit_goes_on_to_the_same_bits(tmp_path, monkeypatch):
-    ranker, epoch, calls = fw.FMRanker(4, **IDS, max_epochs=4), SampledSolver.epoch, []
+    ranker, epoch, calls = fw.FMRanker(4, **IDS, max_epochs=4, solver="adagrad"), SampledSolver.epoch, []
     whole = clone(ranker).fit(tastes())
 
     def failing(self, *arguments):
@@ -265,7 +277,7 @@ def test_the_commands(cli):
     np.testing.assert_allclose(list(map(float, scores)), fw.load("m.fw").predict("test.csv"))
     cli("update", "m.fw", "test.csv", "-o", "new.fw")
     assert same_bits(fw.load("new.fw"), fw.load("m.fw").partial_fit("test.csv"))
-    assert "'l1' does not apply to ranking" in cli(*train, "--l1", 1, "-o", "x.fw", status=2).err
+    assert "l1 does not apply to ranking" in cli(*train, "--l1", 1, "-o", "x.fw", status=2).err
 
 
 def test_movielens_lists_are_well_ahead_of_popularity(real_data):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from fieldwise.errors import FieldwiseError, quoted, warn
+import numpy as np
+
+from fieldwise.errors import FieldwiseError, listed, quoted, warn
 from fieldwise.features import kinds
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
@@ -13,23 +15,23 @@ from fieldwise.features.target import Target
 from fieldwise.models.model import Model
 from fieldwise.objectives import ItemRanking
 from fieldwise.rows import Rows, side_by_side
-from fieldwise.training import registry
 from fieldwise.training.backend import BACKGROUND_ROWS, Backend
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.data.dataset import Dataset, Store
 from fieldwise.training.data.interactions import KEY, Interactions, check_columns, with_id_columns
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.scaling import Totals
+from fieldwise.training.data.side_roles import SideRoles
 from fieldwise.training.data.splits import Split
-from fieldwise.training.loop import Run
-from fieldwise.training.settings import AUTO, Settings, Stream
-from fieldwise.training.solvers.ranking.problem import Positives, RankingProblem, Sides
-from fieldwise.training.solvers.ranking.sampled import VALIDATION_TOP, popularity_ndcg
+from fieldwise.training.settings import Settings, Stream
+from fieldwise.training.solvers.ranking import search, validation
+from fieldwise.training.solvers.ranking.base import LISTS_PER_EPOCH
+from fieldwise.training.solvers.ranking.choices import Positives
+from fieldwise.training.solvers.ranking.ials import obstacle
+from fieldwise.training.solvers.ranking.latest import LatestOfEachUser, time_column
+from fieldwise.training.solvers.ranking.problem import RankingProblem, encode
+from fieldwise.training.solvers.ranking.sides import FIRST_CONTEXT, Sides
 from fieldwise.training.tuning.choice import Choice
-
-_MOST_ROWS_TO_SEARCH = 500_000
-_MOST_STEPS, _LEAST_GAIN = 4, 0.02  # of the search for l2; a smaller relative gain in NDCG may be chance
-_EARLY_EPOCH = 10  # a model that is at its best by then overfits
 
 
 def _positives(data: Labelled, settings: Settings) -> Positives:
@@ -41,6 +43,14 @@ def _positives(data: Labelled, settings: Settings) -> Positives:
 
 def _as_labelled(table: Positives) -> Labelled:
     return Labelled(table, table, table.data.target)
+
+
+def _check_columns_for_ials(sides: Sides) -> None:
+    if reason := obstacle(sides):
+        raise FieldwiseError(reason)
+    unused = np.array(sides.encoder.field_names)[sides.history_fields | (sides.groups >= FIRST_CONTEXT)]
+    if len(unused):
+        warn(f"iALS learns nothing from a context or a history, so {listed(unused.tolist())} will have no effect.")
 
 
 class RankingBackend(Backend):
@@ -62,17 +72,24 @@ class RankingBackend(Backend):
         split = Split(settings) if valid is None and settings.early_stopping else None
         n_rows = self.passes.learn(encoder, _as_labelled(table), [split] if split else [], settings).n_rows
         progress.columns(encoder)
-        interactions = Interactions.of(table, str(settings.user), str(settings.item), encoder)
+        interactions = Interactions.of(
+            table, str(settings.user), str(settings.item), encoder, SideRoles.of(vars(settings))
+        )
+        progress.note(f"Roles: {interactions.describe(encoder)}")
         sides = Sides(encoder, interactions, settings.n_threads)
         target = data.naming(Target(data.target, ItemRanking()))
         if table.target not in data.given.names:
             target = replace(target, name=interactions.items.name)
 
-        def encoded(rows: Positives, split: Split | None = None) -> tuple[Dataset, Dataset]:
+        def encoded(rows: Positives, split: Split | LatestOfEachUser | None = None) -> tuple[Dataset, Dataset]:
             progress.stage("Encoding", n_rows)
-            return sides.encode(rows, store, split, settings, progress)
+            return encode(sides, rows, store, split, settings, progress)
 
-        train, held_out = encoded(table, split)
+        if split and not split.columns and (time := time_column(sides)):
+            progress.note(f"Validating on each user's latest rows, by {quoted(time)}.")
+            train, held_out = encoded(table, LatestOfEachUser(table, sides, time, settings))
+        else:
+            train, held_out = encoded(table, split)
         if valid is not None:
             held_out = encoded(_positives(valid, settings))[0]
         problem = RankingProblem(
@@ -85,7 +102,7 @@ class RankingBackend(Backend):
             sides=sides,
             all_rows=lambda: encoded(table)[0],
         )
-        if train.n_rows and problem.validation_lists:
+        if train.n_rows and problem.validation:
             return problem
         if valid is not None:
             raise FieldwiseError("No validation row has an item of training that is new to its user. Give others.")
@@ -101,43 +118,27 @@ class RankingBackend(Backend):
         n_rows, moved = self.passes.learn(encoder, _as_labelled(table), [], settings, forget_after=forget_after)
         sides = Sides(encoder, Interactions.from_state(model.extras[KEY]).extended(table, encoder), settings.n_threads)
         self.progress.stage("Encoding", n_rows)
-        train = sides.encode(table, store, None, settings, self.progress)[0]
+        train = encode(sides, table, store, None, settings, self.progress)[0]
         return RankingProblem(
             encoder, model.target, train, None, totals=Totals(n_rows), moved=moved, sides=sides, all_rows=lambda: train
         )
 
     def choose(self, problem: Problem, given: Settings, checkpoint: Checkpoint) -> Choice:
-        """Doubles l2 if the model soon overfits, and otherwise halves it, for as long as that pays."""
-        settings = registry.resolved(problem, given)
-        if given.l2 != AUTO or not problem.valid or problem.train.n_rows > _MOST_ROWS_TO_SEARCH:
-            return Choice({})
+        assert isinstance(problem, RankingProblem)
+        if given.solver == "ials":
+            _check_columns_for_ials(problem.sides)
+        return search.choose(problem, given, checkpoint, self.progress)
 
-        def run(l2: float) -> Run:
-            tried = replace(settings, l2=l2)
-            self.progress.settings(tried.reported())
-            trial = Run(self.solver(problem, tried), given.early_stopping, keeps_best=False)
-            return trial.finish(settings.max_epochs, self.progress, checkpoint, f"l2={l2}")
-
-        def outcome(l2: float) -> dict[str, Any]:
-            return checkpoint.once(f"l2={l2}", lambda: run(l2).outcome())
-
-        def ndcg(l2: float) -> float:
-            return 1 - outcome(l2)["best"]["valid_loss"]
-
-        l2 = settings.l2
-        factor = 2.0 if outcome(l2)["best"]["epoch"] <= _EARLY_EPOCH else 0.5
-        for _ in range(_MOST_STEPS):
-            if not ndcg(l2) * (1 + _LEAST_GAIN) < ndcg(l2 * factor):
-                break
-            l2 *= factor
-        return Choice({"l2": l2}, first_run=outcome(l2))
+    def needs_held_out_rows(self, problem: Problem, settings: Settings) -> bool:
+        """A pair that is held out is not merely missed: it is learnt as one that the user did not choose."""
+        return True
 
     def quality(self, problem: Problem, best: dict[str, Any]) -> dict[str, Any]:
         assert isinstance(problem, RankingProblem)
-        if not problem.valid:
+        if not problem.valid or not problem.validation:
             return {"n_valid_rows": 0}
-        ndcgs = {"ndcg": 1 - best["valid_loss"], "popularity_ndcg": popularity_ndcg(problem)}
-        return {"n_valid_rows": problem.valid.n_rows, "top": VALIDATION_TOP} | ndcgs
+        ndcgs = {"ndcg": 1 - best["valid_loss"], "popularity_ndcg": problem.validation.popularity_ndcg(LISTS_PER_EPOCH)}
+        return {"n_valid_rows": problem.valid.n_rows, "top": validation.TOP} | ndcgs
 
     def background(self, problem: Problem, settings: Settings) -> Rows:
         assert isinstance(problem, RankingProblem)

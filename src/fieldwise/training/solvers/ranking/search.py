@@ -1,0 +1,216 @@
+"""Chooses a ranker's solver and settings, by the NDCG of its lists on held-out rows.
+
+Each solver is tried at its defaults. One that may yet win then has its settings searched, one after another, each for
+as long as a further step pays. How many trials that takes depends on `effort`, and hardly on the number of rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fieldwise.training import registry
+from fieldwise.training.checkpoints import Checkpoint
+from fieldwise.training.loop import Run
+from fieldwise.training.progress import QUIET, Progress
+from fieldwise.training.settings import AUTO, Resolved, Settings
+from fieldwise.training.solvers.ranking.base import loss_of
+from fieldwise.training.solvers.ranking.ials import IALSSolver, obstacle, rounded
+from fieldwise.training.solvers.ranking.problem import RankingProblem
+from fieldwise.training.solvers.ranking.sampled import SampledSolver
+from fieldwise.training.tuning.choice import Choice
+
+_LISTS_PER_TRIAL = 8000  # two trials' NDCGs then differ by chance by about 0.5%
+_TRIAL_SWEEPS = 5  # bring iALS within about 1% of where it ends
+_PROBE_EPOCHS = 6  # after which the sampled solver gains less than it did in the last half of them, or little more
+_EARLY_EPOCH = 10  # a sampled model that is at its best by then overfits
+_FEW_ROWS = 200_000  # a trial on these takes a second or two, so more are made
+_FEWEST_FACTORS = 16  # the kernels take no less time with fewer
+# What a search may add to a solver's first NDCG. iALS gains much from more factors.
+_HEADROOM = {"ials": 1.2, "adagrad": 1.05}
+# The relative gain for which the search moves. The sampled solver's trials are the noisier, and the dearer.
+_LEAST_GAIN = {"ials": 0.003, "adagrad": 0.01}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The settings to search, in order; the most steps along each; and the most factors."""
+
+    names: tuple[str, ...]
+    most_steps: int
+    most_factors: int
+
+
+_ALL_OF_IALS = ("l2", "confidence", "n_factors", "l2", "l2_exponent")
+_ALL_OF_SAMPLED = ("n_factors", "l2", "l2_exponent", "learning_rate")
+_PLANS = {
+    ("ials", "low"): _Plan(("l2", "n_factors"), 2, 128),
+    ("ials", "normal"): _Plan(_ALL_OF_IALS, 4, 256),
+    ("ials", "high"): _Plan(_ALL_OF_IALS * 2, 8, 1024),
+    ("adagrad", "low"): _Plan((), 0, 64),
+    ("adagrad", "normal"): _Plan(("n_factors", "l2"), 4, 128),
+    ("adagrad", "high"): _Plan(_ALL_OF_SAMPLED * 2, 8, 512),
+}
+
+
+@dataclass(frozen=True)
+class _Trial:
+    settings: Resolved
+    ndcg: float
+    run: dict[str, Any] | None = None  # its outcome, if it was validated after each epoch as a fit is
+
+
+_Move = Callable[[Resolved], dict[str, Any]]  # gives the changes of one step
+
+
+def _scaling(**factors: float) -> _Move:
+    return lambda old: {name: rounded(getattr(old, name) * factor) for name, factor in factors.items()}
+
+
+def _resizing(factor: float, l2_factor: float = 1) -> _Move:
+    return lambda old: {"n_factors": int(old.n_factors * factor), "l2": rounded(old.l2 * l2_factor)}
+
+
+def _shifting_exponent(step: float) -> _Move:
+    return lambda old: {"l2_exponent": min(max(old.l2_exponent + step, 0.0), 1.0)}
+
+
+# For each setting, the ways to move, the likeliest first. A step is about the least that changes NDCG by 1%.
+# iALS needs more penalty with more factors, and with the root of the confidence.
+_IALS_MOVES = {
+    "l2": [_scaling(l2=1 / 1.5), _scaling(l2=1.5)],
+    "confidence": [_scaling(confidence=1 / 2.25, l2=1 / 1.5), _scaling(confidence=2.25, l2=1.5)],
+    "n_factors": [_resizing(2), _resizing(2, 1.3), _resizing(1 / 2)],
+    "l2_exponent": [_shifting_exponent(0.5), _shifting_exponent(-0.5)],
+}
+_SAMPLED_MOVES = {
+    "l2": [_scaling(l2=1 / 1.4), _scaling(l2=1.4)],
+    "n_factors": [_resizing(2), _resizing(1 / 2)],
+    "l2_exponent": [_shifting_exponent(-0.125), _shifting_exponent(0.125)],
+    "learning_rate": [_scaling(learning_rate=1 / 1.6), _scaling(learning_rate=1.6)],
+}
+
+
+def solvers_for(problem: RankingProblem, given: Settings) -> list[str]:
+    """Names the solvers that `given` leaves open. A given l2 is the sampled solver's, as its scale differs in iALS."""
+    if given.solver != AUTO:
+        return [given.solver]
+    is_sampled = given.l2 != AUTO or given.learning_rate != AUTO or loss_of(given) != "softmax"
+    if is_sampled or given.n_factors == 0 or problem.sides.has_history or obstacle(problem.sides):
+        return ["adagrad"]
+    return ["adagrad", "ials"]
+
+
+class _Search:
+    def __init__(self, problem: RankingProblem, given: Settings, checkpoint: Checkpoint, progress: Progress) -> None:
+        self.problem, self.given, self.checkpoint, self.progress = problem, given, checkpoint, progress
+        is_small = problem.train.n_rows < _FEW_ROWS
+        self.is_thorough = given.effort == "high" or (is_small and given.effort == "normal")
+        self._probe: Run | None = None  # which the sampled solver's first trial goes on with
+
+    def start(self, solver: str) -> Resolved:
+        return registry.resolved(self.problem, replace(self.given, solver=solver))
+
+    def has_choices(self, solver: str) -> bool:
+        return any(getattr(self.given, name) == AUTO for name in _PLANS[solver, self.given.effort].names)
+
+    def trial(self, settings: Resolved) -> _Trial:
+        stage = ", ".join(f"{name}={value}" for name, value in settings.reported().items())
+
+        def measure() -> dict[str, Any]:
+            result = self._swept(settings) if settings.solver == "ials" else self._stepped(settings, stage)
+            self.progress.note(f"Tried {stage}: NDCG {result['ndcg']:.4f}")
+            return result
+
+        trial = _Trial(settings, **self.checkpoint.once(stage, measure))
+        self.checkpoint.save(stage, dict)
+        return trial
+
+    def _swept(self, settings: Resolved) -> dict[str, Any]:
+        """Validates only at the end, since that costs as much as a sweep."""
+        solver, n_sweeps = IALSSolver(self.problem, settings), min(settings.max_epochs, _TRIAL_SWEEPS)
+        self.progress.stage("Trying iALS", n_sweeps * self.problem.train.n_rows)
+        for number in range(1, n_sweeps + 1):
+            solver.epoch(number, self.progress)
+        return {"ndcg": solver.ndcg(_LISTS_PER_TRIAL)}
+
+    def _sampled_run(self, settings: Resolved) -> Run:
+        self.progress.settings(settings.reported())
+        return Run(SampledSolver(self.problem, settings), settings.early_stopping)
+
+    def _stepped(self, settings: Resolved, stage: str) -> dict[str, Any]:
+        run, self._probe = self._probe or self._sampled_run(settings), None
+        run.finish(settings.max_epochs, self.progress, self.checkpoint, stage)
+        assert self.problem.validation
+        ndcg = self.problem.validation.ndcg(run.scorer(), _LISTS_PER_TRIAL, settings.n_threads)  # type: ignore[arg-type]
+        return {"ndcg": ndcg, "run": run.outcome()}
+
+    def _sampled_forecast(self) -> float:
+        """Gives a hopeful guess at the sampled solver's NDCG, from its first epochs."""
+        settings = self.start("adagrad")
+        run = self._probe = self._sampled_run(settings)
+        run.finish(min(settings.max_epochs, _PROBE_EPOCHS), self.progress, Checkpoint(), "probe")
+        recent_gain = run.history[(len(run.history) - 1) // 2]["valid_loss"] - run.history[-1]["valid_loss"]
+        assert isinstance(run.solver, SampledSolver)
+        return run.solver.ndcg(_LISTS_PER_TRIAL) + max(recent_gain, 0)
+
+    def _moves(self, best: _Trial, name: str) -> list[_Move]:
+        if best.run is None:
+            return _IALS_MOVES[name]
+        moves = _SAMPLED_MOVES[name]
+        if name == "l2" and best.run["best"]["epoch"] <= _EARLY_EPOCH:
+            moves = moves[::-1]
+        return moves if self.is_thorough else moves[:1]
+
+    def tuned(self, best: _Trial) -> _Trial:
+        """Takes each setting in turn the first way that pays, and then on in that way."""
+        plan = _PLANS[best.settings.solver, self.given.effort]
+        for name in plan.names:
+            before = best
+            for move in self._moves(best, name) if getattr(self.given, name) == AUTO else ():
+                best = self._walked(best, move, plan)
+                if best is not before:
+                    break
+        return best
+
+    def _walked(self, best: _Trial, move: _Move, plan: _Plan) -> _Trial:
+        for _ in range(plan.most_steps):
+            changes = {name: value for name, value in move(best.settings).items() if getattr(self.given, name) == AUTO}
+            if not _FEWEST_FACTORS <= changes.get("n_factors", _FEWEST_FACTORS) <= plan.most_factors:
+                break
+            trial = self.trial(replace(best.settings, **changes))
+            if not trial.ndcg > best.ndcg * (1 + _LEAST_GAIN[trial.settings.solver]):
+                break
+            best = trial
+        return best
+
+    def _may_win(self, trial: _Trial, other: _Trial) -> bool:
+        return self.given.effort == "high" or trial.ndcg * _HEADROOM[trial.settings.solver] >= other.ndcg
+
+    def race(self) -> _Trial:
+        """iALS goes first, since its trials are the quicker."""
+        ials = self.trial(self.start("ials"))
+        if not self.is_thorough and self.checkpoint.once("forecast", self._sampled_forecast) < ials.ndcg:
+            self._probe = None
+            return self.tuned(ials)
+        sampled = self.trial(self.start("adagrad"))
+        if self._may_win(ials, sampled):
+            ials = self.tuned(ials)
+        if self._may_win(sampled, ials):
+            sampled = self.tuned(sampled)
+        return ials if ials.ndcg > sampled.ndcg else sampled
+
+
+def choose(problem: RankingProblem, given: Settings, checkpoint: Checkpoint, progress: Progress = QUIET) -> Choice:
+    """With no held-out rows, or nothing left open, the solver's defaults stand."""
+    if not problem.validation:
+        return Choice({})
+    solvers, search = solvers_for(problem, given), _Search(problem, given, checkpoint, progress)
+    if len(solvers) > 1:
+        best = search.race()
+    elif search.has_choices(solvers[0]):
+        best = search.tuned(search.trial(search.start(solvers[0])))
+    else:
+        return Choice({})
+    return Choice(best.settings.reported(), first_run=best.run)

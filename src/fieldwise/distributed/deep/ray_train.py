@@ -10,7 +10,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +35,14 @@ from fieldwise.training.settings import AUTO, Settings
 _SECONDS_BETWEEN_COUNTS = 0.5
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_TO_ABORT = 60
+
+
+def _is_open(queue: Queue) -> bool:
+    try:
+        queue.size()
+    except RayActorError:
+        return False
+    return True
 
 
 class _Relay(Progress):
@@ -74,6 +82,18 @@ class _Job:
 
     def run(self) -> None:
         """On every worker. A user's mistake goes to the driver, which ends the run: a restart would not mend it."""
+        try:
+            return self._fit()
+        except (FieldwiseError, OSError, MemoryError) as error:
+            with suppress(RayActorError):  # Another worker has been heard already.
+                self.queue.put(("error", error))
+        except RayActorError:
+            if _is_open(self.queue):
+                raise
+        # Failing now would have Ray Train start new workers, and it does not hear an abort while it does so.
+        time.sleep(_SECONDS_TO_ABORT)
+
+    def _fit(self) -> None:
         enter(self.folder)
         workers = Peers(self.settings.n_threads)
         is_first = workers.worker == 0
@@ -82,12 +102,8 @@ class _Job:
         if is_first:
             self.queue.put(("started",))
             warnings.showwarning = lambda message, *_, **__: self.queue.put(("warning", message))
-        try:
-            backend = AllReduceBackend(workers, progress, self.device)
-            model = fit(self.data, settings, self.valid, progress, backend=backend)
-        except (FieldwiseError, OSError, MemoryError) as error:
-            self.queue.put(("error", error))
-            raise
+        backend = AllReduceBackend(workers, progress, self.device)
+        model = fit(self.data, settings, self.valid, progress, backend=backend)
         if is_first:
             self.queue.put(("model", model.state()))
 
@@ -102,12 +118,10 @@ def _interrupted_without(queue: Queue) -> Iterator[None]:
     has_ended = Event()
 
     def watch() -> None:
-        try:
-            while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
-                queue.size()
-        except RayActorError:
-            if not has_ended.is_set():
+        while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+            if not _is_open(queue) and not has_ended.is_set():
                 _thread.interrupt_main()
+                return
 
     Thread(target=watch, daemon=True).start()
     try:

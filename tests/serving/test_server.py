@@ -258,3 +258,27 @@ def test_a_token_file_takes_the_place_of_the_variable(cli, tmp_path, monkeypatch
     (tmp_path / "token").write_text(f"{TOKEN}\n")
     cli("serve", "model.fw", "--token-file", "token")
     assert calls == [("127.0.0.1", 8000, TOKEN.encode())]
+
+
+def test_a_stalled_request_does_not_keep_it_from_stopping(models, tmp_path, monkeypatch):
+    from fieldwise.serving import server
+    from fieldwise.serving.app import create_app
+    from fieldwise.serving.live import LiveModel
+
+    def stall(port):
+        with socket.create_connection(("127.0.0.1", port), timeout=30) as client:
+            client.sendall(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n")
+            client.sendall(b"Content-Type: application/json\r\nExpect: 100-continue\r\n\r\n")
+            client.recv(100)  # The server now waits for the body.
+            signal.raise_signal(signal.SIGINT)
+            return has_stopped.wait(30)
+
+    monkeypatch.setattr(server, "_SECONDS_TO_FINISH", 0.2)
+    models[0].save(path := tmp_path / "model.fw")
+    app, has_stopped = create_app(LiveModel(path, print), None), Event()
+    with server.listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
+        stalling = pool.submit(stall, listener.getsockname()[1])
+        with pytest.raises(KeyboardInterrupt):
+            server.run_app(app, listener)
+        has_stopped.set()
+    assert stalling.result()

@@ -27,8 +27,8 @@ def background_from(state: dict[str, Any], n_features: int, n_fields: int) -> Ro
     return rows
 
 
-def check_optimizer(state: dict[str, Any], scorer: Scorer) -> None:
-    """Check the arrays that any solver keeps for each feature, vector or layer."""
+def check_optimizer(state: dict[str, Any], scorer: Scorer, chosen: dict[str, Any]) -> None:
+    """Check the arrays that any solver keeps for each feature, vector or layer, and the settings it goes on with."""
     n_features = scorer.n_features
     n_vectors = len(scorer.vectors) if isinstance(scorer, NetworkScorer) else n_features
     lengths = dict.fromkeys(_FOR_EACH_FEATURE, (n_features,)) | {"vector_squares": (n_vectors,)}
@@ -37,6 +37,11 @@ def check_optimizer(state: dict[str, Any], scorer: Scorer) -> None:
         for array in saved if isinstance(saved, list) else [saved]:
             if not (isinstance(array, np.ndarray) and array.dtype.kind == "f" and len(array) in allowed):
                 raise ValueError(f"the optimiser's {name} should be an array of {allowed[-1]} floats")
+    if "counts" in state and "duals" in state:
+        check_array("the optimiser's duals", state["duals"], np.float32, None, 2)
+    n_factors = (chosen | state.get("settings", {})).get("n_factors", 0)
+    if "factor_sums" in state and isinstance(scorer, Factorization) and scorer.n_factors < n_factors:
+        raise ValueError(f"the factors should be {n_factors} long")
     if "layers" in state and isinstance(scorer, NetworkScorer):
         means, squares = ([array.shape for array in state["layers"][name]] for name in ("means", "squares"))
         if means != squares or Counter(means) - Counter(array.shape for array in scorer.parameters.values()):

@@ -121,7 +121,7 @@ class Model:
         }
         model = cls(**state | parts)
         model.scorer.check(*sizes)
-        check_optimizer(model.optimizer, model.scorer)
+        check_optimizer(model.optimizer, model.scorer, model.chosen)
         check_posterior(model.extras, encoder.updates, *sizes)
         return model
 

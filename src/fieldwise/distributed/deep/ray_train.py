@@ -33,7 +33,7 @@ from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Settings
 
 _SECONDS_BETWEEN_COUNTS = 0.5
-_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_TO_ABORT = 60
 
 

@@ -158,6 +158,12 @@ def test_a_typed_header_names_columns_without_their_types():
         assert {name: type(kind) for name, kind in columns.items()} == {"who": fw.Categorical, "tags": fw.MultiValued}
 
 
+def test_a_ranker_reads_a_typed_header_too():
+    lines = "".join(f"{n % 9}\t{n % 7}\t{n % 7} {n % 7 + 1}\n" for n in range(50))
+    path = saved("log.inter", "user_id:token\titem_id:token\ttags:token_seq\n" + lines)
+    assert type(fw.FMRanker(**QUICK, user="user_id", item="item_id").fit(path).columns_["tags"]) is fw.MultiValued
+
+
 def test_pandas_index_is_no_column_and_its_categories_are_ids():
     frame = TABLE.to_pandas().assign(shop=np.arange(120) % 40).astype({"shop": "category"})
     frame.sample(frac=1, random_state=0).to_parquet("rows.parquet")

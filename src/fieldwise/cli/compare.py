@@ -68,7 +68,7 @@ def run(
     Parameters
     ----------
     files
-        CSV, TSV, Parquet, libsvm or libffm files, or globs. Text may be gzipped.
+        CSV, JSON Lines, Parquet, libsvm or libffm files, folders or globs. Text may be compressed.
     output
         The file to save the best model to.
     target

@@ -31,7 +31,7 @@ def run(
     files
         The rows to explain. Columns are matched by name.
     output
-        A CSV, gzipped CSV or Parquet file; by default CSV goes to stdout.
+        A CSV, JSON Lines or Parquet file; by default CSV goes to stdout.
     method
         shapley: each column's exact Shapley value. terms: the model's own terms for columns and pairs of columns.
         gradients: integrated gradients, for deep models. By default the first of these that the model has.

@@ -32,7 +32,7 @@ def run(
     files
         The rows to score. Columns are matched by name.
     output
-        A CSV, gzipped CSV or Parquet file; by default CSV goes to stdout. With --workers, a folder.
+        A CSV, JSON Lines or Parquet file; by default CSV goes to stdout. With --workers, a folder.
     keep
         Columns to copy beside the prediction.
     interval

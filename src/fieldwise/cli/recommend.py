@@ -70,7 +70,7 @@ def run(
     item
         The column of item ids, for such a model.
     output
-        A CSV, gzipped CSV or Parquet file; by default CSV goes to stdout.
+        A CSV, JSON Lines or Parquet file; by default CSV goes to stdout.
     """
     check_output(output, [model, *(files or []), *(seen or []), *filter(None, [candidates])])
     if ids and files:

@@ -21,7 +21,7 @@ class Part(Table):
     def __init__(self, whole: Table, stripes: list[tuple[Table, float, float]]) -> None:
         self.label, self.names, self.is_text = whole.label, whole.names, whole.is_text
         self.is_sparse, self.is_named, self.width = whole.is_sparse, whole.is_named, whole.width
-        self.stripes = stripes
+        self.types, self.stripes = dict(whole.types), stripes
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         for table, _, _ in self.stripes:

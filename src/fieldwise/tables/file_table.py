@@ -7,6 +7,7 @@ from typing import Any
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.files import version_of
+from fieldwise.limits import thread_count
 from fieldwise.tables.table import Batch, Table, read_ahead
 
 _BYTES_TO_READ_AHEAD = 2**18  # A smaller file is one batch, and a thread would cost more than reading it.
@@ -37,7 +38,8 @@ class FileTable(Table):
         else:
             self._check_unchanged()
         batches = self._batches(names)
-        yield from read_ahead(batches) if self.path.stat().st_size > _BYTES_TO_READ_AHEAD else batches
+        pays = self.path.stat().st_size > _BYTES_TO_READ_AHEAD and thread_count(None) > 1
+        yield from read_ahead(batches) if pays else batches
         if not is_first_pass:
             self._check_unchanged()
 

@@ -207,11 +207,14 @@ class Interactions:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Interactions:
-        users, items = Roster.from_state(state["users"]), Roster.from_state(state["items"])
-        seen = Rows.of(state["seen"], offsets=state["offsets"])
-        seen.check(len(items), 1)
-        if len(seen) != len(users) + 1:
-            raise IndexError("the sets of seen items do not fit the users")
+        try:
+            users, items = Roster.from_state(state["users"]), Roster.from_state(state["items"])
+            seen = Rows.of(state["seen"], offsets=state["offsets"])
+            seen.check(len(items), 1)
+            if len(seen) != len(users) + 1:
+                raise IndexError("the sets of seen items do not fit the users")
+        except (LookupError, ValueError, OSError, pl.exceptions.PolarsError) as error:
+            raise FieldwiseError(f"The model's record of who saw what is damaged ({error}). Train it again.") from None
         return cls(users, items, seen)
 
 

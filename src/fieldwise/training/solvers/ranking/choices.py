@@ -22,6 +22,7 @@ class Positives(Table):
     def __init__(self, data: Labelled, user: str, item: str) -> None:
         self.data, self._ids = data, [user, item]
         self.label, self.names, self.is_text = data.table.label, data.table.names, data.table.is_text
+        self.types = dict(data.table.types)
         self.target = None if data.target == data.table.find(item) else data.target
 
     def hint(self) -> str:

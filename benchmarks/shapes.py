@@ -40,7 +40,7 @@ def bandwidth() -> float:
 
 def timed(job: str, problem: Problem, limit: float, **changes: object) -> Iterator[Row]:
     settings = replace(SETTINGS, **changes)
-    solver, data = registry.solver_class(settings)(problem, settings), problem.train
+    solver, data = registry.solver(problem, settings), problem.train
     train = min(seconds(lambda number=number: solver.epoch(number, QUIET)) for number in (1, 2, 3))
     scorer = solver.scorer()
     score = min(seconds(lambda: scorer.score(data.whole.rows, settings.n_threads)) for _ in range(2))

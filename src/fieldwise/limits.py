@@ -12,6 +12,8 @@ from fieldwise.errors import FieldwiseError
 from fieldwise.forks import has_lost_threads
 
 MAX_CROSS_ORDER = 4  # fields in one cross; the combinations of more are hardly ever seen twice
+MAX_CLASSES = 1000  # A target with more values is most likely an id or a quantity.
+MAX_QUERY_ROWS = 10_000  # All rows of a query are scored before any of them steps.
 MAX_FIELDS = 2**16 - 1  # Fields are numbered in uint16,
 MAX_FEATURES = 2**31 - 1  # and features in int32.
 # These lie well above real use. They turn a wrong file or a slip of the finger into a message, not a long wait.

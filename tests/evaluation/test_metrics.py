@@ -4,6 +4,7 @@ from sklearn import metrics as reference
 
 from fieldwise.evaluation import metrics
 from fieldwise.objectives import Binary, SquaredError
+from fieldwise.objectives.base import Observed
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -11,7 +12,7 @@ def test_metrics_equal_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     p, weights, users = rng.integers(1, 20, 300) / 20, rng.random(300), rng.integers(6, size=300).astype(np.uint64)
     y = np.where(users == 0, 1.0, rng.random(300) < p)
-    ours, given = metrics.metrics_of(Binary(), p, y, weights), {"sample_weight": weights}
+    ours, given = metrics.metrics_of(Binary(), p, Observed(y, weights)), {"sample_weight": weights}
     assert ours["auc"] == pytest.approx(reference.roc_auc_score(y, p, **given))
     assert ours["logloss"] == pytest.approx(reference.log_loss(y, p, **given))
     assert ours["normalized_entropy"] == pytest.approx(1 - reference.d2_log_loss_score(y, p, **given))
@@ -21,15 +22,17 @@ def test_metrics_equal_scikit_learns(seed):
         np.average(aucs, weights=[weights[rows].sum() for rows in own])
     )
     expected = reference.root_mean_squared_error, reference.mean_absolute_error, reference.r2_score
-    assert list(metrics.metrics_of(SquaredError(), p, y, weights).values()) == pytest.approx(
+    assert list(metrics.metrics_of(SquaredError(), p, Observed(y, weights)).values()) == pytest.approx(
         [f(y, p, **given) for f in expected]
     )
 
 
 def test_aggregated_rows_measure_as_their_expanded_rows():
-    aggregated = metrics.metrics_of(Binary(), np.array([0.2, 0.6]), np.array([1 / 4, 2 / 3]), np.array([4.0, 3.0]))
+    aggregated = metrics.metrics_of(
+        Binary(), np.array([0.2, 0.6]), Observed(np.array([1 / 4, 2 / 3]), np.array([4.0, 3.0]))
+    )
     expanded = metrics.metrics_of(
-        Binary(), np.repeat([0.2, 0.6], [4, 3]), np.array([1.0, 0, 0, 0, 1, 1, 0]), np.ones(7)
+        Binary(), np.repeat([0.2, 0.6], [4, 3]), Observed(np.array([1.0, 0, 0, 0, 1, 1, 0]), np.ones(7))
     )
     assert aggregated == pytest.approx(expanded)
     assert aggregated["calibration_error"] == pytest.approx((4 * 0.05 + 3 * (2 / 3 - 0.6)) / 7)

@@ -41,7 +41,7 @@ def test_a_step_follows_the_gradient_of_the_objective(model, k, task, with_lists
     settings = Resolved(model=model, task=task, n_factors=k, columns=columns, **steps)
     problem = Backend().read(Labelled.of(wide_table(with_lists), "y", "weight"), None, settings, Store())
     solver, rng, chunk = (
-        registry.solver_class(settings)(problem, settings),
+        registry.solver(problem, settings),
         np.random.default_rng(1),
         problem.train.whole,
     )
@@ -86,7 +86,7 @@ def test_adagrad_matches_a_naive_reference_with_its_accumulators(task):
     settings = Resolved(task=task, solver="adagrad", n_factors=k, learning_rate=rate, l2=l2, linear_l2=linear_l2)
     table = wide_table(with_lists=False).drop("n", "m")
     problem = Backend().read(Labelled.of(table, "y", "weight"), None, settings, Store())
-    solver, chunk = registry.solver_class(settings)(problem, settings), problem.train.whole
+    solver, chunk = registry.solver(problem, settings), problem.train.whole
     start, counts = solver.scorer(), np.maximum(solver.counts, 1)
     bias, w, v = float(start.bias[0]), start.weights[0].astype(float), start.factors[0, :, 0, :k].astype(float)
     bias_sum, weight_sums, factor_sums = 1.0, np.ones(len(w)), np.ones(len(w))
@@ -122,7 +122,7 @@ def test_the_ffm_grows_each_accumulator_by_the_mean_square_of_its_gradient():
     problem = Backend().read(
         Labelled.of(wide_table(with_lists=False).drop("n", "m"), "y", "weight"), None, settings, Store()
     )
-    solver, chunk = registry.solver_class(settings)(problem, settings), problem.train.whole
+    solver, chunk = registry.solver(problem, settings), problem.train.whole
     ((vectors, _),), row = solver._vectors(), chunk.rows.slice(0, 1)
     vectors[:] = 0.2 * np.random.default_rng(0).choice([-1, 1], vectors.shape)
     gradient = chunk.weights[0] * (solver.score(row).item() - chunk.targets[0])
@@ -154,7 +154,7 @@ def test_groups_of_an_encoded_matrix_are_whole_columns(seed):
     settings = Resolved(model="fm", solver="adagrad", n_factors=4, learning_rate=RATE, l2=0.3, early_stopping=False)
     data = Labelled.of(matrix, np.arange(n_rows) % 2, rng.uniform(0.5, 2, n_rows))
     problem = Backend().read(data, None, settings, Store())
-    _, cuts = registry.solver_class(settings)(problem, settings)._grouped(problem.train.whole.rows)
+    _, cuts = registry.solver(problem, settings)._grouped(problem.train.whole.rows)
     lengths = np.diff(cuts)
     assert lengths.shape[1] == 4 and lengths.min() >= 8
     assert (lengths == lengths[0]).all()

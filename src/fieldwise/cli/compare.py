@@ -9,12 +9,11 @@ import polars as pl
 from rich.filesize import decimal
 
 from fieldwise.cli import config as configs
-from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, check_output, given
+from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Names, OptionalOutput, Reading, Roles, check_output, given
 from fieldwise.cli.saving import save_trained
 from fieldwise.cli.settings import CompareFlags, values_of
 from fieldwise.console import ConsoleProgress, console_on, plain, table_of
 from fieldwise.evaluation.comparison.compare import compare
-from fieldwise.features.labelled import Labelled
 from fieldwise.models.layout import Layout
 from fieldwise.training.inputs import files_in_settings
 
@@ -58,6 +57,7 @@ def run(
     test: str | None = None,
     weight: str | None = None,
     trials: str | None = None,
+    roles: Roles = NO_ROLES,
     json: bool = False,
     config: Path | None = None,
     flags: CompareFlags | None = None,
@@ -90,10 +90,10 @@ def run(
         A TOML file of settings and column kinds, as for train. Each model takes the settings that it has.
     """
     chosen = configs.read_config(config) if config else {}
-    chosen |= given({"target": target, "weight": weight, "trials": trials}) | values_of(flags)
+    chosen |= given({"target": target, "weight": weight, "trials": trials} | vars(roles)) | values_of(flags)
     check_output(output, [*files, *filter(None, [test, config]), *files_in_settings(chosen)])
     settings, how = configs.picked(chosen, configs.SETTINGS), configs.picked(chosen, configs.READING)
-    data = Labelled.of(reading.files(files, how), chosen.get("target"), chosen.get("weight"), chosen.get("trials"))
+    data = configs.labelled_rows(reading.files(files, how), chosen)
     held_out = data.companion(Layout.of(data).open(reading.files([test], how))) if test else None
     with ConsoleProgress() as progress:
         table, best = compare(data, settings, held_out, models, tune, progress, bool(output))

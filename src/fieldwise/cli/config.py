@@ -7,13 +7,15 @@ from typing import Any
 import tomli_w
 
 from fieldwise.errors import FieldwiseError, listed
+from fieldwise.features import labelled
 from fieldwise.features.kinds import kind_as_dict
 from fieldwise.models.model import Model
+from fieldwise.tables.sources import Files
 from fieldwise.training.registry import settings_from
 from fieldwise.training.settings import DECLARED
 
 SETTINGS = [name for name in DECLARED if name != "network"]
-ROLES = ["target", "weight", "trials"]
+ROLES = ["target", "weight", "trials", *labelled.ROLES]
 READING = ["separator", "encoding", "header", "decimal"]
 KEYS = [*ROLES, *SETTINGS, *READING]
 
@@ -39,15 +41,21 @@ def picked(config: dict[str, Any], keys: list[str]) -> dict[str, Any]:
     return {key: config[key] for key in keys if key in config}
 
 
+def labelled_rows(files: Files, config: dict[str, Any], implied_target: str | None = None) -> labelled.Labelled:
+    """Opens the files with the columns that the configuration names for each of ROLES."""
+    columns = config.get("target"), config.get("weight"), config.get("trials")
+    return labelled.Labelled.of(files, *columns, implied_target, **picked(config, list(labelled.ROLES)))
+
+
 def config_text(model: Model) -> str:
     """A configuration that repeats the model's fit, with every choice and column spelled out."""
     target, defaults = model.target, settings_from({"model": model.settings["model"]})
-    config: dict[str, Any] = {"target": target.name, "weight": target.weight, "trials": target.trials}
+    config: dict[str, Any] = {"target": target.name} | {role: getattr(target, role) for role in ROLES[1:]}
     config["model"] = model.settings["model"]
     for name, value in (model.settings | model.chosen).items():
         if name in SETTINGS and name not in ("columns", "fields") and value != getattr(defaults, name):
             config[name] = value
-    if target.labels and not target.trials:
+    if len(target.labels) == 2 and not target.trials:
         config["positive"] = target.labels[1]
     if model.layout.is_sparse:
         config["fields"] = model.settings["fields"]

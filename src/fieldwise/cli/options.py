@@ -41,6 +41,20 @@ class Reading:
 DEFAULT_READING = Reading()
 
 
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Roles:
+    exposure: str | None = None
+    """For the losses poisson and tweedie: a column of each row's time at risk. A model reads it again later."""
+    offset: str | None = None
+    """A column of base scores, which are added to the raw score. A model reads it again later."""
+    group: str | None = None
+    """A column of queries, whose rows are validated and ranked together. In libsvm text it is qid."""
+
+
+NO_ROLES = Roles()
+
+
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 

@@ -18,12 +18,16 @@ def run(
     output: OptionalOutput = None,
     keep: Names = None,
     interval: float | None = None,
+    exposure: str | None = None,
+    offset: str | None = None,
     workers: int | None = None,
     ray_address: str | None = None,
     threads: Threads = None,
     reading: Reading = DEFAULT_READING,
 ) -> None:
     """Write a prediction for each row, in order: the positive label's probability, or the predicted value.
+
+    With more than two classes it is the most probable label, followed by probability_LABEL for each.
 
     Parameters
     ----------
@@ -38,6 +42,10 @@ def run(
     interval
         Add the columns lower and upper, between which the target lies with this chance, such as 0.9.
         It needs a regression trained with --solver gibbs.
+    exposure
+        The column of exposures; by default as in training.
+    offset
+        The column of base scores; by default as in training.
     workers
         Share the files among this many Ray workers, and write one file for each.
     ray_address
@@ -47,6 +55,10 @@ def run(
     if workers is not None or ray_address is not None:
         from fieldwise.distributed.scoring import predict_files
 
+        if exposure or offset:
+            raise FieldwiseError(
+                "Workers read the exposure and offset columns of training. Remove --exposure and --offset."
+            )
         if output is None:
             raise FieldwiseError("Workers write a file for each input. Name a folder for them with -o.")
         predict_files(
@@ -54,4 +66,5 @@ def run(
         )
         return
     check_output(output, [model, *files])
-    write_frames(PredictionTable(keep, interval).frames(Model.load(model), rows, thread_count(threads)), output)
+    fitted, table = Model.load(model).reading(rows, exposure, offset)
+    write_frames(PredictionTable(keep, interval).frames(fitted, table, thread_count(threads)), output)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
+from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Output, Reading, Roles, Threads, check_output
 from fieldwise.errors import FieldwiseError, printable
 from fieldwise.files import replacing
 from fieldwise.limits import thread_count
@@ -20,6 +20,7 @@ def run(
     target: str | None = None,
     weight: str | None = None,
     trials: str | None = None,
+    roles: Roles = NO_ROLES,
     threads: Threads = None,
     reading: Reading = DEFAULT_READING,
 ) -> None:
@@ -46,8 +47,8 @@ def run(
     fitted = Model.load(model)
     data: Any = reading.files(files)
     if fitted.target.task != "ranking":
-        data = fitted.labelled(data, target, weight, trials)
-    elif target or weight or trials:
+        data = fitted.labelled(data, target, weight, trials, **vars(roles))
+    elif target or weight or trials or roles != NO_ROLES:
         raise FieldwiseError("A ranking model is measured on its own user and item columns. Remove the other flags.")
     data_name = Path(files[0]).name + (f" and {len(files) - 1:,} more" if files[1:] else "")
     page = report(fitted, data, model.name, data_name, thread_count(threads))

@@ -4,14 +4,13 @@ import time
 from pathlib import Path
 
 from fieldwise.cli import config as configs
-from fieldwise.cli.options import DEFAULT_READING, Output, Reading, check_output, given
+from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Output, Reading, Roles, check_output, given
 from fieldwise.cli.saving import save_trained
 from fieldwise.cli.settings import TrainFlags, values_of
 from fieldwise.cli.summary import print_summary
 from fieldwise.console import ConsoleProgress
 from fieldwise.distributed.dispatch import fit_anywhere
 from fieldwise.errors import FieldwiseError
-from fieldwise.features.labelled import Labelled
 from fieldwise.files import is_same_file, is_stream
 from fieldwise.models.layout import Layout
 from fieldwise.training import checkpoints, fit, registry
@@ -26,6 +25,7 @@ def run(
     target: str | None = None,
     weight: str | None = None,
     trials: str | None = None,
+    roles: Roles = NO_ROLES,
     valid: str | None = None,
     config: Path | None = None,
     flags: TrainFlags | None = None,
@@ -53,14 +53,13 @@ def run(
     started = time.perf_counter()
     chosen = {} if is_stream(output) else {"checkpoint": f"{output}.checkpoint"}
     chosen |= configs.read_config(config) if config else {}
-    chosen |= given({"target": target, "weight": weight, "trials": trials}) | values_of(flags)
+    chosen |= given({"target": target, "weight": weight, "trials": trials} | vars(roles)) | values_of(flags)
     check_output(output, [*files, *filter(None, [valid, config]), *files_in_settings(chosen)])
     if "checkpoint" in chosen and is_same_file(Path(chosen["checkpoint"]), output):
         raise FieldwiseError(f"{output} cannot be both the output and the checkpoint. Name another checkpoint.")
     settings = fit.checked(registry.settings_from(configs.picked(chosen, configs.SETTINGS)))
     how = configs.picked(chosen, configs.READING)
-    target, weight, trials = map(chosen.get, configs.ROLES)
-    data = Labelled.of(reading.files(files, how), target, weight, trials, settings.implied_target)
+    data = configs.labelled_rows(reading.files(files, how), chosen, settings.implied_target)
     held_out = data.companion(Layout.of(data).open(reading.files([valid], how))) if valid else None
     with ConsoleProgress() as progress, checkpoints.removed_on_success(settings.checkpoint):
         fitted = fit_anywhere(data, settings, held_out, progress)

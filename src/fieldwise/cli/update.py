@@ -4,7 +4,7 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
-from fieldwise.cli.options import DEFAULT_READING, Output, Reading, Threads, check_output
+from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Output, Reading, Roles, Threads, check_output
 from fieldwise.cli.saving import save_trained
 from fieldwise.console import ConsoleProgress
 from fieldwise.files import exclusive, is_same_file
@@ -22,6 +22,7 @@ def run(
     target: str | None = None,
     weight: str | None = None,
     trials: str | None = None,
+    roles: Roles = NO_ROLES,
     epochs: int = 1,
     learning_rate: float | None = None,
     forget_after: int | None = None,
@@ -59,7 +60,7 @@ def run(
     )
     with progress, turn:
         origin, old = Origin.of(model), Model.load(model)
-        data = old.labelled(reading.files(files), target, weight or old.target.weight, trials)
+        data = old.labelled(reading.files(files), target, weight or old.target.weight, trials, **vars(roles))
         new = fit.update(
             old, data, forget_after, progress, max_epochs=epochs, learning_rate=learning_rate, n_jobs=threads
         )

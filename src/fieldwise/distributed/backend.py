@@ -16,10 +16,11 @@ from fieldwise.distributed.workers import Workers
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
+from fieldwise.objectives.base import Observed
 from fieldwise.rows import Rows, end_to_end
 from fieldwise.training.backend import Backend
 from fieldwise.training.checkpoints import Checkpoint
-from fieldwise.training.data.dataset import Dataset
+from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings, Stream
@@ -85,9 +86,18 @@ class ShardedBackend(Backend):
         counts = sum(self.ask(Shard.counts, problem.train, *shape), np.zeros(shape[0]))
         return replace(problem, train=Counted(problem.train, counts), valid=None)
 
+    def sample(self, data: Dataset, n_rows: int, settings: Settings) -> Examples:
+        if data.n_rows > n_rows:
+            data = data.sample(n_rows, settings.random(Stream.TRIAL_ROWS))
+        parts = [examples for held in self.ask(Shard.examples, data) for examples in held]
+        return Examples(
+            end_to_end([part.rows.flat() for part in deepcopy(parts)]),
+            *Observed.joined([part.observed for part in parts]),
+        )
+
     def constant_loss(self, problem: Problem) -> float:
         rows = problem.valid or problem.train
-        return mean_loss(*self.ask(Shard.constant_loss, rows, problem.mean, problem.objective))
+        return mean_loss(*self.ask(Shard.constant_loss, rows, problem.constant, problem.objective))
 
     def background(self, problem: Problem, settings: Settings) -> Rows:
         samples = [rows for rows in self.ask(Shard.background, problem.train, settings) if rows is not None]

@@ -110,7 +110,7 @@ def predict_files(
     fitted = Model.load(model)
     tables = open_files(files if isinstance(files, Files) else Files(files), fitted.layout.names)
     for table in tables:
-        fitted.layout.open(table).match([*fitted.encoder.sources, *columns.keep])
+        fitted.layout.open(table).match([*fitted.sources, *columns.keep])
     inputs = [Path(table.label) for table in tables]
     outputs = _outputs(inputs, Path(folder).expanduser())
     _make_room(outputs, [Path(model).expanduser(), *inputs])

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,7 +35,7 @@ from fieldwise.training.data.scaling import Totals
 from fieldwise.training.data.splits import Split
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Resolved, Settings, Stream
-from fieldwise.training.solvers.base import summed_loss
+from fieldwise.training.solvers.base import predict_constant, summed_loss
 from fieldwise.training.solvers.sgd.solver import GradientSolver
 from fieldwise.training.tuning import search
 from fieldwise.training.tuning.choice import Choice
@@ -83,7 +84,7 @@ class _MaybeEmpty(Dataset):
 
 
 def gradient_solver(problem: Problem, settings: Resolved) -> GradientSolver:
-    solver = registry.solver_class(settings)(problem, settings)
+    solver = registry.solver(problem, settings)
     assert isinstance(solver, GradientSolver)
     return solver
 
@@ -159,8 +160,8 @@ class Shard:
     def counts(self, holding: Holding, n_features: int, n_fields: int) -> np.ndarray:
         return self.dataset(holding).counts(n_features, n_fields)
 
-    def constant_loss(self, holding: Holding, mean: float, objective: Objective) -> np.ndarray:
-        return summed_loss(self.dataset(holding), objective, lambda _: np.array(mean))
+    def constant_loss(self, holding: Holding, constant: Any, objective: Objective) -> np.ndarray:
+        return summed_loss(self.dataset(holding), objective, partial(predict_constant, objective, constant))
 
     def background(self, holding: Holding, settings: Settings) -> Rows | None:
         return background_of(self.dataset(holding), settings) if holding.pieces else None

@@ -16,6 +16,7 @@ from sklearn.exceptions import NotFittedError
 
 from fieldwise.console import ConsoleProgress
 from fieldwise.distributed.dispatch import fit_anywhere
+from fieldwise.errors import warn
 from fieldwise.estimators.inputs import flat_targets, other_rows
 from fieldwise.features.kinds import kinds_from
 from fieldwise.features.labelled import Labelled
@@ -29,9 +30,19 @@ from fieldwise.serving.scoring import score_if_records
 from fieldwise.training import checkpoints, fit
 from fieldwise.training.inputs import files_read
 from fieldwise.training.progress import QUIET, Progress
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import AUTO, Settings
 
 _CHANGE_BETWEEN_UPDATES = ("learning_rate", "l2", "linear_l2", "dropout", "n_jobs")
+_FIXED_BY_THE_FIRST_FIT = (
+    "n_factors",
+    "solver",
+    "l1",
+    "loss",
+    "power",
+    "quantile",
+    "negative_sampling_rate",
+    "batch_norm",
+)
 
 
 class Estimator(BaseEstimator):
@@ -60,9 +71,9 @@ class Estimator(BaseEstimator):
         self._fitted = model
         return self
 
-    def _fit(self, X: Any, y: Any, weights: Any, trials: Any, eval_set: Any) -> Self:
+    def _fit(self, X: Any, y: Any, weights: Any, trials: Any, eval_set: Any, **roles: Any) -> Self:
         settings = self._settings()
-        data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target)
+        data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target, **roles)
         valid = None if eval_set is None else other_rows(eval_set, "eval_set", data)
         with self._progress() as progress, checkpoints.removed_on_success(settings.checkpoint):
             self._keep(fit_anywhere(data, settings, valid, progress))
@@ -70,20 +81,38 @@ class Estimator(BaseEstimator):
         return self
 
     def _partial_fit(
-        self, X: Any, y: Any, weights: Any, trials: Any, forget_after: int | None, target: Target | None = None
+        self,
+        X: Any,
+        y: Any,
+        weights: Any,
+        trials: Any,
+        forget_after: int | None,
+        target: Target | None = None,
+        **roles: Any,
     ) -> Self:
         with self._progress() as progress:
             if self.__sklearn_is_fitted__():
-                data = self._model.labelled(X, flat_targets(y), weights, trials)
+                self._warn_of_changed_settings()
+                data = self._model.labelled_to_update(X, flat_targets(y), weights, trials, **roles)
                 changes = {name: getattr(self, name, None) for name in _CHANGE_BETWEEN_UPDATES}
                 self._fitted = fit.update(self._model, data, forget_after, progress, **changes)
             else:
                 settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None)
-                data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target)
+                data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target, **roles)
+                if settings.workers:
+                    warn("partial_fit runs on this machine, so workers is not used. Start with fit to use them.")
                 self._fitted = fit.fit(replace(data, starts_a_stream=True), settings, None, progress, target)
                 self._inputs = files_read(vars(settings))
         self._inputs, self._is_updated = self._inputs | files_read({}, data), True
         return self
+
+    def _warn_of_changed_settings(self) -> None:
+        model = self._model
+        for name in _FIXED_BY_THE_FIRST_FIT:
+            value = getattr(self, name, None)
+            as_fitted = model.settings.get(name)
+            if None not in (value, as_fitted) and value not in (AUTO, as_fitted, model.chosen.get(name)):
+                warn(f"An update keeps {name} as in the first fit. To make it {value!r}, call fit.")
 
     @classmethod
     def _around(cls, model: Model, **parameters: Any) -> Self:
@@ -110,18 +139,23 @@ class Estimator(BaseEstimator):
         except AttributeError:
             raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.") from None
 
-    def _for_each_row(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """`finish` turns scores of shape (draws, rows) into a value for each row."""
-        scores = score_if_records(self._model, X)
-        return self._for_each_batch(X, finish) if scores is None else finish(scores)
+    def _for_each_row(
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], exposure: Any = None, offset: Any = None
+    ) -> np.ndarray:
+        """`finish` turns scores, as a Link takes them, into a value for each row."""
+        model = self._model
+        if exposure is not None or offset is not None:
+            model, X = model.reading(X, exposure, offset)
+        if model.target.as_values:
+            model.warn_of_absent_roles()
+        if (scores := score_if_records(model, X)) is not None:
+            return finish(scores)
+        n_threads = thread_count(self.n_jobs)
+        parts = [finish(model.scores(batch, n_threads)) for batch in model.batches(X)]
+        return np.concatenate(parts) if parts else finish(np.empty((model.n_outputs, 0)))
 
-    @watched_after_fork
-    def _for_each_batch(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        model, n_threads = self._model, thread_count(self.n_jobs)
-        return np.concatenate([finish(model.scores(batch, n_threads)) for batch in model.batches(X)] or [np.empty(0)])
-
-    def _predictions(self, X: Any) -> np.ndarray:
-        return self._for_each_row(X, self._model.link.predict)
+    def _predictions(self, X: Any, exposure: Any = None, offset: Any = None) -> np.ndarray:
+        return self._for_each_row(X, self._model.link.predict, exposure, offset)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the encoder and the parameters to one file, which `fieldwise.load` and the commands read.
@@ -206,7 +240,7 @@ class Estimator(BaseEstimator):
 
     @property
     def history_(self) -> list[dict[str, float]]:
-        """Each epoch's losses: log loss for a classifier, RMSE for a regressor, 1 − NDCG in a ranker's validation."""
+        """Each epoch's losses: the log loss, RMSE, deviance or pinball loss; or for a ranking, 1 − NDCG."""
         return [dict(record) for record in self._model.history]
 
     @property

@@ -32,6 +32,9 @@ def compare(
     *,
     test_set: Any = None,
     trials: Any = None,
+    exposure: Any = None,
+    offset: Any = None,
+    group: Any = None,
     models: Sequence[str] | None = None,
     tune: int = 0,
     verbose: bool = False,
@@ -52,6 +55,12 @@ def compare(
         By default a fifth of the rows are held out, and the best model is then fitted again on all rows.
     trials : str or array-like of shape (rows,), default=None
         Each row's number of chances, such as impressions. `y` then counts the positives among them.
+    exposure : str, float or array-like of shape (rows,), default=None
+        For the losses poisson and tweedie: each row's time at risk, or other size.
+    offset : str, float or array-like of shape (rows,) or (rows, classes), default=None
+        A base score that is added to the raw score.
+    group : str or array-like of shape (rows,), default=None
+        Each row's query. Whole queries are held out.
     models : list of str, default=None
         By default "linear", "poly2", "fm", "ffm", "widedeep" and "deepfm".
     tune : int, default=0
@@ -77,7 +86,7 @@ def compare(
     """
     if unknown := sorted(parameters.keys() - (DECLARED.keys() - {"model", "network"})):
         raise TypeError(f"compare() got an unexpected keyword argument {unknown[0]!r}")
-    data = Labelled.of(X, flat_targets(y), sample_weight, trials)
+    data = Labelled.of(X, flat_targets(y), sample_weight, trials, exposure=exposure, offset=offset, group=group)
     test = None if test_set is None else other_rows(test_set, "test_set", data)
     with ConsoleProgress() if verbose else nullcontext(QUIET) as progress:
         table, model = comparison.compare(data, parameters, test, models, tune, progress)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Self
 
-from sklearn.base import clone
-
 from fieldwise.errors import FieldwiseError, listed, needing
 from fieldwise.estimators.base import Estimator
 from fieldwise.estimators.declaring import estimator
@@ -27,8 +25,10 @@ class Deep(Estimator):
 
     def __sklearn_clone__(self) -> Self:
         """An FM to start from stays fitted."""
-        parameters = self.get_params(deep=False).items()
-        return type(self)(**{name: value if name == "init" else clone(value, safe=False) for name, value in parameters})
+        cloned = super().__sklearn_clone__()
+        if "init" in vars(self):
+            cloned.init = vars(self)["init"]
+        return cloned
 
 
 class AnyNetwork(Deep, AnyNetworkParameters):

@@ -22,7 +22,7 @@ class Explains(Estimator):
     ) -> pl.DataFrame:
         """Split each row's raw score into named parts that add up to it.
 
-        The raw score is `decision_function` of a classifier, and `predict` of a regressor.
+        The raw score is `decision_function` of a classifier, and `predict` of a regressor before its link.
 
         Parameters
         ----------
@@ -38,7 +38,7 @@ class Explains(Estimator):
         Returns
         -------
         polars.DataFrame
-            One line for each part: "row", "part", "value" and "contribution".
+            One line for each part: "row", "part", "value" and "contribution"; with several classes, also "class".
         """
         from fieldwise.explain.explainer import Explainer
 

@@ -15,16 +15,20 @@ from fieldwise.evaluation.prediction_intervals import Intervals
 from fieldwise.forks import watched_after_fork
 from fieldwise.limits import thread_count
 from fieldwise.models.factorization import Factorization
+from fieldwise.models.multiclass import Multiclass
 
 
 class WithFactors(Estimator):
     """Parameters in the units of the raw score, in the order of `feature_names_`.
 
-    A model that keeps several draws has them on a leading axis.
+    A model that keeps several draws has them on a leading axis, and so do several classes' biases and weights.
     """
 
     def _scaled(self, name: str, power: float) -> Any:
         scorer = self._model.scorer
+        if isinstance(scorer, Multiclass):
+            by_class = {"bias": scorer.head[0, : scorer.n_classes], "weights": scorer.weights.T[: scorer.n_classes]}
+            return (by_class | {"factors": scorer.factors})[name].astype(np.float64)
         assert isinstance(scorer, Factorization)
         values = getattr(scorer, name).astype(np.float64) * self._model.link.scale**power
         return values[0] if len(values) == 1 else values
@@ -38,6 +42,13 @@ class WithFactors(Estimator):
     def coef_(self) -> np.ndarray:
         """Each feature's weight, in the order of `feature_names_`."""
         return self._scaled("weights", 1)
+
+    @property
+    def factor_weights_(self) -> np.ndarray:
+        """For more than two classes: how much each factor's pair term counts for each, of shape (classes, k)."""
+        if not isinstance(scorer := self._model.scorer, Multiclass):
+            raise AttributeError("Only a model of more than two classes has factor_weights_.")
+        return scorer.head[1 : 1 + scorer.n_factors, : scorer.n_classes].T.astype(np.float64)
 
     @property
     def factors_(self) -> np.ndarray:

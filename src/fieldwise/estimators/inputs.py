@@ -22,12 +22,18 @@ def flat_targets(y: Any) -> Any:
 
 
 def other_rows(given: Any, argument: str, train: Labelled) -> Labelled:
-    """Opens X, `(X, y)` or `(X, y, weights)`, perhaps alone in a list, as rows like those of `train`."""
+    """Opens X, `(X, y)` or `(X, y, weights)`, perhaps alone in a list, as rows like those of `train`.
+
+    The tuple may end in a dict with the rows' exposure, offset or group.
+    """
     if isinstance(given, list) and given and isinstance(given[0], tuple):
         if len(given) > 1:
             raise FieldwiseError(f"{argument} takes one (X, y) pair. Pass only the one to measure on.")
         given = given[0]
+    roles = None
+    if isinstance(given, tuple) and len(given) > 2 and isinstance(given[-1], dict):
+        given, roles = given[:-1], given[-1]
     X, y, weights = (*given, None, None)[:3] if isinstance(given, tuple) else (given, None, None)
     if y is None and train.target not in train.given.names and not train.implied_target:
         raise FieldwiseError(f"{argument} needs its own targets. Pass (X, y).")
-    return train.companion(Layout.of(train).open(X), flat_targets(y), weights)
+    return train.companion(Layout.of(train).open(X), flat_targets(y), weights, roles)

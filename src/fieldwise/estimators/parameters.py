@@ -14,6 +14,7 @@ from fieldwise.training.settings.groups import (
     LossSettings,
     NetworkSettings,
     RankingSettings,
+    RegressionSettings,
     SolverSetting,
     SupervisedSettings,
 )
@@ -28,7 +29,7 @@ class Verbosity:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class RegressionParameters(LossSettings):
+class RegressionParameters(RegressionSettings):
     loss: str = REGRESSION_LOSSES[0]
 
 

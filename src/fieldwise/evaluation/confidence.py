@@ -11,8 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
+from fieldwise.errors import FieldwiseError
+from fieldwise.evaluation.metrics import BY_ROW
 from fieldwise.evaluation.outcomes import Outcomes
 from fieldwise.objectives import Objective
+from fieldwise.objectives.queries import Queries
 
 _STEP = 1e-6  # relative, for a derivative by finite differences
 
@@ -51,21 +54,27 @@ def _auc(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> E
     return Estimate(of_positives.value, of_positives.influences + of_negatives.influences)
 
 
-def _loss(objective: Objective, predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Estimate:
+def _loss(objective: Objective, outcomes: Outcomes) -> Estimate:
     """By the delta method, as what is reported may be a function of the mean loss, such as its root."""
-    mean = _mean(objective.losses(predictions, targets), weights)
+    losses, weights = objective.weighted_losses(outcomes.predictions, outcomes.observed)
+    if not weights.any():
+        raise FieldwiseError("No query among the rows to measure on has a relevant row. Give rows that have some.")
+    mean = _mean(losses, weights)
     below, value, above = (objective.reported(mean.value * (1 + step)) for step in (-_STEP, 0, _STEP))
     return Estimate(value, mean.influences * (above - below) / (2 * _STEP * mean.value or 1))
 
 
-def _mae(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Estimate:
-    return _mean(np.abs(predictions - targets), weights)
-
-
-_ESTIMATORS = {"auc": _auc, "mae": _mae}
+def _second(name: str, outcomes: Outcomes) -> Estimate | None:
+    predictions, targets, weights = outcomes.predictions, outcomes.targets, outcomes.weights
+    if name == "auc":
+        return _auc(predictions, targets, weights)
+    if name == "map":
+        queries = Queries.of(predictions, outcomes.observed)
+        return _mean(*queries.by_row(queries.average_precision()))
+    return _mean(BY_ROW[name](predictions, targets), weights)
 
 
 def estimates(outcomes: Outcomes, objective: Objective) -> dict[str, Estimate | None]:
     """Gives the objective's loss, and then its second metric."""
-    arrays, second = (outcomes.predictions, outcomes.targets, outcomes.weights), objective.second_metric
-    return {objective.loss_metric: _loss(objective, *arrays), second: _ESTIMATORS[second](*arrays)}
+    second = objective.second_metric
+    return {objective.loss_metric: _loss(objective, outcomes), second: _second(second, outcomes)}

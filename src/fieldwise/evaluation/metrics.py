@@ -1,14 +1,17 @@
-"""How good predictions are. A classification target is the share of a row's weight that is positive."""
+"""How good predictions are. With two labels a target is the share of a row's weight that is positive."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from fieldwise.errors import warn
-from fieldwise.objectives import Binary, Objective, SquaredError
+from fieldwise.objectives import Binary, LambdaRank, Objective, SquaredError
+from fieldwise.objectives.base import Observed
+from fieldwise.objectives.queries import TOP, Queries
 
 Metrics = dict[str, float | None]
 CALIBRATION_BINS = 10
+_TOP_CLASSES = 5
 
 
 def grouped_auc(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> float | None:
@@ -43,8 +46,12 @@ def _auc(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> f
     return grouped_auc(predictions, targets, weights, np.zeros(len(targets), np.int8))
 
 
-def _mae(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
-    return float(np.average(np.abs(predictions - targets), weights=weights))
+# The metrics that are the weighted mean of a value for each row, from the predictions and the targets.
+BY_ROW: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "mae": lambda predictions, targets: np.abs(predictions - targets),
+    "coverage": lambda predictions, targets: 1.0 * (targets <= predictions),
+    "accuracy": lambda chances, targets: 1.0 * (chances.argmax(1) == targets),
+}
 
 
 def _loss_beside_constant(
@@ -75,25 +82,70 @@ def _calibration_error(predictions: np.ndarray, targets: np.ndarray, weights: np
     return float(np.average(np.abs(predicted - observed), weights=sizes))
 
 
-# All but the objectives' own losses. Each takes predictions, targets and weights, and gives None where undefined.
+def _rmse(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.sqrt(np.average(np.square(predictions - targets), weights=weights)))
+
+
+def confusion(chances: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Gives the weight of the rows of each true class (down) for each most probable class (across)."""
+    n = chances.shape[1]
+    return np.bincount(targets.astype(np.intp) * n + chances.argmax(1), weights, n * n).reshape(n, n)
+
+
+def _macro_f1(chances: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
+    """It is the mean over the classes that occur or are predicted."""
+    counts = confusion(chances, targets, weights)
+    sizes = counts.sum(0) + counts.sum(1)
+    return float((2 * counts.diagonal()[sizes > 0] / sizes[sizes > 0]).mean())
+
+
+def _top_k_accuracy(chances: np.ndarray, targets: np.ndarray, weights: np.ndarray, top: int) -> float:
+    """Of classes that are tied, the earlier ranks first, as in `predict`."""
+    true = np.take_along_axis(chances, targets.astype(np.intp)[:, None], 1)
+    is_ahead = (chances > true) | ((chances == true) & (np.arange(chances.shape[1]) < targets[:, None]))
+    return float(np.average(is_ahead.sum(1) < top, weights=weights))
+
+
+def query_metrics(scores: np.ndarray, observed: Observed, top: int) -> Metrics:
+    """Gives the means over the queries that have a relevant row."""
+    queries = Queries.of(scores, observed)
+    by_query = {"ndcg": queries.ndcg(top), "map": queries.average_precision(), "mrr": queries.reciprocal_rank()}
+    counts = {"queries": int(np.count_nonzero(queries.weights)), "top": top}
+    return counts | {name: queries.mean(values) for name, values in by_query.items()}
+
+
+# The other metrics of single rows. Each takes predictions, targets and weights, and gives None where undefined.
 METRICS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], float | None]] = {
     "auc": _auc,
-    "mae": _mae,
+    "rmse": _rmse,
     "r2": _r2,
+    "macro_f1": _macro_f1,
     "normalized_entropy": _normalized_entropy,
     "calibration_ratio": _calibration_ratio,
     "calibration_error": _calibration_error,
 }
 
 
-def metrics_of(objective: Objective, predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Metrics:
-    loss = objective.reported(np.average(objective.losses(predictions, targets), weights=weights))
-    return {
-        name: loss if name == objective.loss_metric else METRICS[name](predictions, targets, weights)
-        for name in objective.metrics
-    }
+def metrics_of(objective: Objective, predictions: np.ndarray, observed: Observed, top: int | None = None) -> Metrics:
+    """Gives the objective's metrics, and for rows in groups also those of their ranking, with NDCG at `top`."""
+    arrays, found = (predictions, observed.targets, observed.weights), Metrics()
+    for name in objective.metrics:
+        if name == objective.loss_metric:
+            found[name] = objective.reported(np.average(objective.losses(*arrays[:2]), weights=observed.weights))
+        elif name == "top_k_accuracy":
+            top = top or min(_TOP_CLASSES, objective.n_outputs - 1)
+            found |= {"top": top, name: _top_k_accuracy(*arrays, top)}
+        elif name in BY_ROW:
+            found[name] = float(np.average(BY_ROW[name](*arrays[:2]), weights=observed.weights))
+        elif name in METRICS:
+            found[name] = METRICS[name](*arrays)
+    if observed.groups is None or objective.n_outputs > 1 or LambdaRank().unfit_targets(observed.targets)[0].any():
+        return found
+    return found | query_metrics(predictions, observed, top or TOP)
 
 
 def warn_of_undefined(metrics: Metrics) -> None:
     if undefined := [name for name, value in metrics.items() if value is None]:
-        warn(f"{', '.join(undefined)}: undefined, because the rows (or each user's) all have the same target.")
+        warn(
+            f"{', '.join(undefined)}: undefined, because the rows (or each user's or query's) all have the same target."
+        )

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.checks import check_number
+from fieldwise.errors import FieldwiseError, quoted, warn
 from fieldwise.evaluation import metrics
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.vocabulary import keys_of
 from fieldwise.models.model import Model
 from fieldwise.objectives import Objective
+from fieldwise.objectives.base import Observed
 from fieldwise.tables.cells import canonical
 
 MAX_SLICES = 1000
@@ -26,37 +28,54 @@ class Outcomes:
     targets: np.ndarray
     weights: np.ndarray
     columns: dict[str, pl.Series]  # as canonical text
+    groups: np.ndarray | None = None
 
     @classmethod
     def of(cls, model: Model, data: Labelled, also: Sequence[str] = (), n_threads: int = 1) -> Outcomes:
-        numbers, texts = [], []
+        model = replace(model, target=replace(model.target, exposure=data.exposure, offset=data.offset))
+        predictions, observed, texts = [], [], []
         for batch in data.batches([*model.encoder.sources, *also]):
-            numbers.append(np.stack([model.predict(batch, n_threads), *data.outcomes(batch, model.target)]))
+            observed.append(data.outcomes(batch, model.target)._replace(base_scores=None))
+            predictions.append(model.predict(batch, n_threads))
             texts.append({name: canonical(batch.cells(name).texts()) + "" for name in also})
-        predictions, targets, weights = np.concatenate([np.empty((3, 0)), *numbers], axis=1)
-        if not weights.sum() > 0:
+        if not any(part.weights.any() for part in observed):
             raise FieldwiseError(f"{data.table.label} has no rows to evaluate, or none with any weight.")
+        targets, weights, _, groups = Observed.joined(observed)
         columns = {name: pl.concat([part[name] for part in texts]) for name in also}
-        return cls(predictions, targets, weights, columns).take(np.flatnonzero(weights))
+        return cls(np.concatenate(predictions), targets, weights, columns, groups).take(np.flatnonzero(weights))
+
+    @property
+    def observed(self) -> Observed:
+        return Observed(self.targets, self.weights, groups=self.groups)
 
     def take(self, rows: np.ndarray) -> Outcomes:
         columns = {name: series.gather(rows) for name, series in self.columns.items()}
-        return Outcomes(self.predictions[rows], self.targets[rows], self.weights[rows], columns)
+        targets, weights, _, groups = self.observed.take(rows)
+        return Outcomes(self.predictions[rows], targets, weights, columns, groups)
 
-    def metrics(self, objective: Objective, user: str | None = None) -> dict[str, Any]:
+    def metrics(self, objective: Objective, user: str | None = None, top: int | None = None) -> dict[str, Any]:
         arrays = self.predictions, self.targets, self.weights
-        found = {"rows": len(self.targets)} | metrics.metrics_of(objective, *arrays)
+        found = {"rows": len(self.targets)} | metrics.metrics_of(objective, self.predictions, self.observed, top)
         if user and "auc" in found:
             found["user_auc"] = metrics.grouped_auc(*arrays, keys_of(self.columns[user]))
         return found
 
 
 def evaluate(
-    model: Model, data: Labelled, by: str | None = None, user: str | None = None, n_threads: int = 1
+    model: Model,
+    data: Labelled,
+    by: str | None = None,
+    user: str | None = None,
+    n_threads: int = 1,
+    top: int | None = None,
 ) -> dict[str, Any]:
     """Metrics by name; with `by`, also those of each of that column's values, under "slices"."""
+    if top is not None:
+        check_number("top", top, 1, whole=True)
     outcomes = Outcomes.of(model, data, [name for name in (by, user) if name], n_threads)
-    result = outcomes.metrics(model.objective, user)
+    if (column := model.target.weight) and not data.weight and data.table.find(column):
+        warn(f"These metrics leave out the weights of training. To use them, name {quoted(column)} as the weight.")
+    result = outcomes.metrics(model.objective, user, top)
     metrics.warn_of_undefined(result)
     if by is None:
         return result
@@ -67,7 +86,7 @@ def evaluate(
     slices = pl.DataFrame({"value": outcomes.columns[by]}).with_row_index().group_by("value").agg("index")
     slices = slices.sort(pl.col("index").list.len(), "value", descending=[True, False])
     by_value = {
-        value: outcomes.take(rows.to_numpy()).metrics(model.objective, user)
+        value: outcomes.take(rows.to_numpy()).metrics(model.objective, user, top)
         for value, rows in zip(*slices, strict=True)
     }
     return result | {"slices": by_value}

@@ -7,6 +7,7 @@ from statistics import NormalDist
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
+from fieldwise.features.base_scores import read_base_scores
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
 from fieldwise.objectives.links import mean_of_draws
@@ -36,8 +37,9 @@ class Intervals:
         model = self._model
         scores = model.scores(batch, n_threads)
         draws = self._draws.score(model.encoder.encode(batch, n_threads), n_threads)
+        draws = model.with_base_scores(draws, read_base_scores(batch, model.target))
         reach = self._reach * np.sqrt(self._noise_variance + mean_of_draws((draws - scores) ** 2))
         if not (finite := np.isfinite(reach)).all():
             raise FieldwiseError(f"{batch.place(int(finite.argmin()))} has values too large to score. Scale them down.")
-        predictions = model.link.predict(scores)
-        return np.column_stack([predictions, predictions - reach, predictions + reach])
+        centers = model.link.decision(scores)
+        return model.link.clipped(np.column_stack([centers, centers - reach, centers + reach]))

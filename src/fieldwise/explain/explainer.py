@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.explain.columns import Columns, column_of
 from fieldwise.explain.shapley import Quadratic, Shapley
+from fieldwise.features.base_scores import read_base_scores
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.foreign import Foreign
 from fieldwise.models.model import Model
+from fieldwise.models.multiclass import Multiclass
 from fieldwise.objectives.links import mean_of_draws
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
@@ -24,6 +26,7 @@ from fieldwise.training.settings import AUTO
 
 SCHEMA = {"row": pl.Int64, "part": pl.String, "value": pl.String, "contribution": pl.Float64}
 _BYTES_PER_PART = 200  # while it is worked out and named
+_SCORES_AT_ONCE = 2**14  # rows times classes, whose lines are sorted by row together
 _NONE = -1
 
 
@@ -47,9 +50,9 @@ class ByTerms:
 
     start_name = "<bias>"
 
-    def __init__(self, model: Model, columns: Columns, background: Rows | None) -> None:
-        assert isinstance(model.scorer, Factorization)
-        self.score = Quadratic(model.scorer, columns)
+    def __init__(self, model: Model, columns: Columns, background: Rows | None, output: int) -> None:
+        assert isinstance(model.scorer, Factorization | Multiclass)
+        self.score = Quadratic.of(model.scorer, columns, output)
         self.start = self.score.bias
 
     def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
@@ -74,9 +77,9 @@ class ByTerms:
 class ByShapley:
     start_name = "<baseline>"
 
-    def __init__(self, model: Model, columns: Columns, background: Rows | None) -> None:
-        assert isinstance(model.scorer, Factorization) and background is not None
-        self.game = Shapley(Quadratic(model.scorer, columns), background)
+    def __init__(self, model: Model, columns: Columns, background: Rows | None, output: int) -> None:
+        assert isinstance(model.scorer, Factorization | Multiclass) and background is not None
+        self.game = Shapley(Quadratic.of(model.scorer, columns, output), background)
         self.start = self.game.baseline
 
     def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
@@ -93,11 +96,11 @@ class ByShapley:
 class ByGradients:
     start_name = "<baseline>"
 
-    def __init__(self, model: Model, columns: Columns, background: Rows | None) -> None:
+    def __init__(self, model: Model, columns: Columns, background: Rows | None, output: int) -> None:
         from fieldwise.explain.gradients import IntegratedGradients
 
         assert background is not None
-        self.columns, self.path = columns, IntegratedGradients(model.scorer, columns, background)  # type: ignore[arg-type]
+        self.columns, self.path = columns, IntegratedGradients(model.scorer, columns, background, output)  # type: ignore[arg-type]
         self.start = self.path.baseline
 
     def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
@@ -110,7 +113,7 @@ _METHODS: dict[str, Any] = {"shapley": ByShapley, "terms": ByTerms, "gradients":
 
 
 def _method_for(model: Model, method: str, background: Rows | None) -> str:
-    if isinstance(model.scorer, Factorization):
+    if isinstance(model.scorer, Factorization | Multiclass):
         possible = ["terms"] if background is None else ["shapley", "terms"]
     elif background is None:
         raise FieldwiseError("This model keeps no sample of its training rows to explain against. Train it again.")
@@ -122,13 +125,13 @@ def _method_for(model: Model, method: str, background: Rows | None) -> str:
     return possible[0] if method == AUTO else method
 
 
-def _line_to_raw(model: Model, background: Rows | None) -> tuple[float, float]:
+def _line_to_raw(model: Model, background: Rows | None) -> tuple[Any, float]:
     """The offset and scale from the mean score of the draws to the raw score.
 
     A classifier of several draws averages probabilities, so there it is the line that fits the background best.
     """
     link = model.link
-    if background is not None and link.name != "identity":
+    if background is not None and link.name not in ("identity", "softmax"):
         scores = model.scorer.score(background)
         if len(scores) > 1 and np.ptp(means := mean_of_draws(scores)) > 1e-6:
             scale, offset = np.polyfit(means, link.decision(scores), 1)
@@ -138,9 +141,9 @@ def _line_to_raw(model: Model, background: Rows | None) -> tuple[float, float]:
 
 def _is_exact(model: Model) -> bool:
     scorer = model.scorer
-    if not isinstance(scorer, Factorization) or (isinstance(scorer, Foreign) and scorer.clip):
+    if not isinstance(scorer, Factorization | Multiclass) or (isinstance(scorer, Foreign) and scorer.clip):
         return False
-    return len(scorer.bias) == 1 or model.link.name == "identity"
+    return isinstance(scorer, Multiclass) or len(scorer.bias) == 1 or model.link.name == "identity"
 
 
 def _shown(batch: Batch, name: str) -> pl.Series:
@@ -155,52 +158,116 @@ class Explainer:
         """`background` stands in for the model's own."""
         background = model.background if background is None else background
         self.model, self.columns = model, Columns.of(model.encoder)
-        self.method = _METHODS[_method_for(model, method, background)](model, self.columns, background)
-        self.offset, self.scale = _line_to_raw(model, background)
-        special = ["<absent>", self.method.start_name, "<rest>", "<residual>"]
-        self._names = pl.Series([*self.columns.names, *special], dtype=pl.String)
+        method_class = _METHODS[_method_for(model, method, background)]
+        self.methods = [method_class(model, self.columns, background, output) for output in range(model.n_outputs)]
+        offset, self.scale = _line_to_raw(model, background)
+        self.offsets = np.broadcast_to(offset, model.n_outputs)
+        self._special = [
+            "<absent>",
+            method_class.start_name,
+            "<rest>",
+            "<exposure>",
+            "<offset>",
+            "<clipped>",
+            "<residual>",
+        ]
+        self._names = pl.Series([*self.columns.names, *self._special], dtype=pl.String)
         read = {column_of(coder) for coder in model.encoder.coders} & set(model.encoder.sources)
         self._read = {i: name for i, name in enumerate(self.columns.names) if name in read} if read else {}
+        self._unread = [
+            i
+            for i, name in enumerate(self.columns.names)
+            if name in map(column_of, model.encoder.training_only) and name not in read
+        ]
 
     def frames(
         self, data: Any, top: int | None = None, keep: Sequence[str] = (), n_threads: int = 1
     ) -> Iterator[pl.DataFrame]:
-        """The lines of all rows, in order, after the columns in `keep`."""
+        """The lines of all rows, in order, after the columns in `keep`. With several classes, a row has each one's."""
         if top is not None:
             check_number("top", top, 1, whole=True)
-        if clash := [name for name in keep if name in SCHEMA]:
+        model, schema = self.model, dict[str, Any](SCHEMA)
+        if model.n_outputs > 1:
+            schema = {"row": pl.Int64, "class": model.target.label_series().dtype} | schema
+        if clash := [name for name in keep if name in schema]:
             raise FieldwiseError(f"--keep cannot copy {listed(clash)}, which names a column of the result. Rename it.")
+        model.warn_of_absent_roles()
         n_rows = 0
-        for batch in self.model.batches(data, keep):
-            raw, start = self.model.link.decision(self.model.scores(batch, n_threads)), 0
-            texts = [_shown(batch, name) for name in self._read.values()]
-            for parts in self.method.parts(self.model.encoder.encode(batch, n_threads), n_threads):
-                span = slice(start, start := start + len(parts.amounts))
-                lines = self._lines(parts, raw[span], top, [column[span] for column in texts])
-                rows = lines["row"] + span.start
-                kept = {name: batch.columns[name].gather(rows) for name in keep}
-                yield pl.DataFrame(kept | lines.with_columns(rows + n_rows).to_dict())
+        for batch in model.batches(data, keep):
+            for lines in (
+                self._of_batch(batch, top, n_threads) if model.n_outputs == 1 else self._by_class(batch, top, n_threads)
+            ):
+                kept = {name: batch.columns[name].gather(lines["row"]) for name in keep}
+                yield pl.DataFrame(kept | lines.with_columns(pl.col("row") + n_rows).select(*schema).to_dict())
             n_rows += len(batch)
         if not n_rows:
-            yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | SCHEMA)
+            yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | schema)
 
-    def _lines(self, parts: Parts, raw: np.ndarray, top: int | None, texts: list[pl.Series]) -> pl.DataFrame:
-        """For each row: where its score starts, its parts from the largest down, and what is left."""
-        n_rows, shown, n_columns = len(raw), parts.largest(top), len(self.columns.names)
-        start, total = self.offset + self.scale * self.method.start, self.scale * parts.amounts.sum(1)
-        rest = total - self.scale * shown.amounts.sum(1)
-        amounts = np.column_stack([np.full(n_rows, start), self.scale * shown.amounts, rest, raw - start - total])
-        is_cut = (parts.columns != _NONE).sum(1) > shown.columns.shape[1]
-        columns = np.column_stack(
-            [
-                np.full(n_rows, n_columns + 1),
-                shown.columns,
-                np.where(is_cut, n_columns + 2, _NONE),
-                np.full(n_rows, _NONE if _is_exact(self.model) else n_columns + 3),
+    def _by_class(self, batch: Batch, top: int | None, n_threads: int) -> Iterator[pl.DataFrame]:
+        labels = self.model.target.label_series()
+        step = max(_SCORES_AT_ONCE // len(labels), 1)
+        for start in range(0, len(batch), step):
+            some = batch.take(np.arange(start, min(start + step, len(batch))))
+            frames = [
+                lines.with_columns(pl.col("row") + start, labels.new_from_index(output, len(lines)).alias("class"))
+                for output in range(len(labels))
+                for lines in self._of_batch(some, top, n_threads, output)
             ]
+            yield pl.concat(frames).sort("row", maintain_order=True)
+
+    def _of_batch(self, batch: Batch, top: int | None, n_threads: int, output: int = 0) -> Iterator[pl.DataFrame]:
+        """Gives the lines for one output, with the rows numbered within the batch."""
+        model, start = self.model, 0
+        raw = model.link.decision(model.scores(batch, n_threads)).reshape(len(batch), -1)[:, output]
+        beside = {"<clipped>": model.link.clipped(raw) - raw}
+        for role, other in ("exposure", "offset"), ("offset", "exposure"):
+            if (scores := read_base_scores(batch, replace(model.target, **dict[str, Any]({other: None})))) is not None:
+                beside[f"<{role}>"] = scores.reshape(len(batch), -1)[:, output]
+                raw = raw - beside[f"<{role}>"]
+        texts = [_shown(batch, name) for name in self._read.values()]
+        for parts in self.methods[output].parts(model.encoder.encode(batch, n_threads), n_threads):
+            span = slice(start, start := start + len(parts.amounts))
+            some_beside = {name: amounts[span] for name, amounts in beside.items()}
+            lines = self._lines(parts, output, raw[span], some_beside, top, [column[span] for column in texts])
+            yield lines.with_columns(pl.col("row") + span.start)
+
+    def _lines(
+        self,
+        parts: Parts,
+        output: int,
+        raw: np.ndarray,
+        beside: dict[str, np.ndarray],
+        top: int | None,
+        texts: list[pl.Series],
+    ) -> pl.DataFrame:
+        """For each row: where its score starts, its parts from the largest down, and what comes `beside` them."""
+        method, n_rows = self.methods[output], len(raw)
+        if self._unread:
+            is_unread = np.isin(parts.columns, self._unread) | np.isin(
+                -1 if parts.partners is None else parts.partners, self._unread
+            )
+            parts = replace(parts, columns=np.where(is_unread, _NONE, parts.columns))
+        shown = parts.largest(top)
+        start, total = self.offsets[output] + self.scale * method.start, self.scale * parts.amounts.sum(1)
+        is_cut = (parts.columns != _NONE).sum(1) > shown.columns.shape[1]
+        # Each of the lines that follow the parts, with its amounts and whether a row has it.
+        last: dict[str, tuple[np.ndarray, Any]] = {"<rest>": (total - self.scale * shown.amounts.sum(1), is_cut)}
+        last |= {name: (amounts, name != "<clipped>" or amounts != 0) for name, amounts in beside.items()}
+        last["<residual>"] = raw - start - total, not _is_exact(self.model)
+
+        def numbered(name: str, is_shown: Any = True) -> np.ndarray:
+            return np.where(
+                np.broadcast_to(is_shown, n_rows), len(self.columns.names) + self._special.index(name), _NONE
+            )
+
+        amounts = np.column_stack(
+            [np.full(n_rows, start), self.scale * shown.amounts, *(line[0] for line in last.values())]
+        )
+        columns = np.column_stack(
+            [numbered(method.start_name), shown.columns, *(numbered(name, line[1]) for name, line in last.items())]
         )
         rows, places = np.nonzero(columns != _NONE)
-        partners = np.pad(shown.partners, ((0, 0), (1, 2)), constant_values=_NONE)[rows, places]  # type: ignore[arg-type]
+        partners = np.pad(shown.partners, ((0, 0), (1, len(last))), constant_values=_NONE)[rows, places]  # type: ignore[arg-type]
         columns, is_pair = columns[rows, places], pl.Series(partners != _NONE)
         # The cells of the columns that were read, end to end, after a run of nulls for all other parts.
         cells = pl.concat([pl.Series([None] * n_rows, dtype=pl.String), *texts], rechunk=True)

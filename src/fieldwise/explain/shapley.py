@@ -22,6 +22,7 @@ from fieldwise.explain.columns import Columns, Slots
 from fieldwise.limits import MAX_FIELDS
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.foreign import Foreign
+from fieldwise.models.multiclass import Multiclass
 from fieldwise.rows import Rows
 
 _FLOATS_AT_ONCE = 2**21
@@ -38,16 +39,17 @@ def _pair_sums(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 class Sums:
     alone: np.ndarray  # (rows, slots)
     vectors: np.ndarray  # (rows, slots, fields or 1, k)
+    weighted: np.ndarray  # the vectors times the factors' weights
 
     def shares(self) -> np.ndarray:
         """Each slot's own terms, and half of those that it has with others."""
-        return self.alone + _pair_sums(self.vectors, self.vectors) / 2
+        return self.alone + _pair_sums(self.weighted, self.vectors) / 2
 
     def products(self) -> np.ndarray:
         """h(x_f, x_g), of shape (rows, slots, slots)."""
         if self.vectors.shape[2] == 1:
-            return np.einsum("nfk,ngk->nfg", self.vectors[:, :, 0], self.vectors[:, :, 0])
-        return np.einsum("nfgk,ngfk->nfg", self.vectors, self.vectors)
+            return np.einsum("nfk,ngk->nfg", self.weighted[:, :, 0], self.vectors[:, :, 0])
+        return np.einsum("nfgk,ngfk->nfg", self.weighted, self.vectors)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,16 @@ class Quadratic:
 
     parameters: Factorization
     columns: Columns
+    factor_weights: np.ndarray | float = 1.0  # in ⟨·, ·⟩
+
+    @classmethod
+    def of(cls, scorer: Factorization | Multiclass, columns: Columns, output: int = 0) -> Quadratic:
+        """Of several classes, it is the score of the one numbered `output`."""
+        if isinstance(scorer, Factorization):
+            return cls(scorer, columns)
+        head, weights = scorer.head[:, output], scorer.weights[None, :, output]
+        parameters = Factorization(head[:1], weights, scorer.factors[None], scorer.n_factors, scorer.field_aware)
+        return cls(parameters, columns, head[1 : 1 + scorer.n_factors])
 
     @property
     def bias(self) -> float:
@@ -91,14 +103,21 @@ class Quadratic:
         used, places = np.unique(rows.features, return_inverse=True)
         vectors, (linear, values) = self.vectors(used), self.values(rows)
         weights = self.parameters.weights[:, used].mean(0, dtype=float)
-        squares = np.einsum("jgk,jgk->jg", vectors, vectors)[places, rows.fields if self.parameters.field_aware else 0]
+        squares = np.einsum("jgk,jgk->jg", vectors * self.factor_weights, vectors)[
+            places, rows.fields if self.parameters.field_aware else 0
+        ]
         cells = rows.row_of_entries() * slots.ids.shape[1] + slots.of_entries
         alone = np.bincount(cells, linear * weights[places] - values**2 * squares / 2, slots.ids.size)
         _, n_vectors, k = vectors.shape
         summed = csr_array((values, (cells, places)), (slots.ids.size, len(used))) @ vectors.reshape(
             len(used), n_vectors * k
         )
-        return Sums(alone.reshape(slots.ids.shape), summed.reshape(*slots.ids.shape, n_vectors, k))
+        summed = summed.reshape(*slots.ids.shape, n_vectors, k)
+        return Sums(
+            alone.reshape(slots.ids.shape),
+            summed,
+            summed * self.factor_weights if np.ndim(self.factor_weights) else summed,
+        )
 
     def terms(self, sums: Sums) -> tuple[np.ndarray, np.ndarray]:
         """Each column's term, with the pairs inside it; and the term of each two columns, as a matrix."""
@@ -127,5 +146,5 @@ class Shapley:
         means = self._vectors
         if self.score.columns.are_features:
             means = self._values[slots.ids, None, None] * self.score.vectors(slots.ids)
-        exchanged = _pair_sums(sums.vectors, self._vectors) - _pair_sums(means, sums.vectors)
+        exchanged = _pair_sums(sums.weighted, self._vectors) - _pair_sums(means, sums.weighted)
         return self.score.columns.added(sums.shares() - self._shares[slots.ids] + exchanged / 2)

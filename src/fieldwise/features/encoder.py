@@ -17,6 +17,7 @@ from fieldwise.features.coders.histories import HistoryCoder
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.coders.sparse import SparseCoder
 from fieldwise.features.coders.timestamps import TimestampCoder
+from fieldwise.features.coders.training_only import TrainingOnlyCoder
 from fieldwise.features.feature_space import FeatureSpace
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.planning import Fields, plan_kinds, review_kinds, sparse_coder
@@ -24,7 +25,6 @@ from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.tables.table import Table
 
 _CODERS: dict[type[kinds.Kind], Any] = {
-    kinds.Categorical: categories.CategoricalCoder,
     kinds.MultiValued: categories.MultiValuedCoder,
     kinds.Text: categories.TextCoder,
     kinds.Sequence: categories.SequenceCoder,
@@ -41,9 +41,10 @@ CrossChoice = Callable[["Encoder"], dict[str, kinds.Cross]]
 
 
 def _coder(name: str, kind: kinds.Kind) -> Coder:
-    if isinstance(kind, kinds.Categorical) and kind.hash_size:
-        return categories.HashedCoder(name, kind)
-    return _CODERS[type(kind)](name, kind)
+    if not isinstance(kind, kinds.Categorical):
+        return _CODERS[type(kind)](name, kind)
+    coder = categories.HashedCoder(name, kind) if kind.hash_size else categories.CategoricalCoder(name, kind)
+    return TrainingOnlyCoder(coder) if kind.training_only else coder
 
 
 def _blank_coder(saved: dict[str, Any]) -> Coder:
@@ -83,9 +84,9 @@ class Encoder(FeatureSpace):
         )
         encoder.inferred, encoder.tentative = inferred, tentative
         encoder.expects_more = bool(data and data.starts_a_stream)
-        if leaked := [name for name in encoder.sources if table.find(name) in exclude]:
+        if leaked := [name for name in encoder.training_sources if table.find(name) in exclude]:
             raise FieldwiseError(f"{listed(leaked)} is the target or a weight, so it cannot be a feature too.")
-        if not encoder.coders:
+        if not encoder.sources:
             raise FieldwiseError(f"{table.label} has no column to learn from.{table.hint()}")
         return encoder
 

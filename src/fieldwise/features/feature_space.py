@@ -17,6 +17,7 @@ from fieldwise.features.coders import categories
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.coders.crosses import FieldCross, Spans
 from fieldwise.features.coders.sparse import SparseCoder
+from fieldwise.features.coders.training_only import TrainingOnlyCoder
 from fieldwise.features.inference import ROWS_TO_BE_SURE
 from fieldwise.features.vocabulary import MAX_CANDIDATES, VocabularyPolicy
 from fieldwise.kernels.team import run_each
@@ -72,6 +73,20 @@ class FeatureSpace:
     def sources(self) -> list[str]:
         """The columns that `encode` reads."""
         return list(dict.fromkeys(source for coder in self.coders for source in coder.sources))
+
+    @property
+    def training_only(self) -> list[TrainingOnlyCoder]:
+        return [coder for coder in self.coders if isinstance(coder, TrainingOnlyCoder)]
+
+    @property
+    def training_sources(self) -> list[str]:
+        """The columns that `encode` reads in training."""
+        return list(dict.fromkeys([*self.sources, *(coder.source for coder in self.training_only)]))
+
+    def training_only_features(self) -> np.ndarray:
+        starts = self.starts()
+        runs = [starts[coder.name][0] + np.arange(coder.size) for coder in self.training_only]
+        return np.concatenate([np.arange(0), *runs])
 
     @property
     def field_names(self) -> list[str]:
@@ -185,7 +200,8 @@ class FeatureSpace:
                         self.tentative.append(coder.name)
 
     def _pair_fields(self) -> None:
-        plain = self.field_names
+        training_only = [coder.name for coder in self.training_only]
+        plain = [name for name in self.field_names if name not in training_only]
         for name, cross in self.crosses.items():
             if absent := [field for field in cross.fields if field not in plain]:
                 raise FieldwiseError(f"{quoted(name)} crosses {listed(absent)}, but the fields are {listed(plain)}.")
@@ -204,8 +220,9 @@ class FeatureSpace:
             if count > limit:
                 raise FieldwiseError(f"The columns make more than the limit of {limit:,} {what}. Use fewer.")
 
-    def _encode_columns(self, batch: Batch, n_threads: int) -> list[tuple[Coder, Rows]]:
-        parts = run_each(methodcaller("encode", batch), self.coders, n_threads)
+    def _encode_columns(self, batch: Batch, n_threads: int, is_training: bool = False) -> list[tuple[Coder, Rows]]:
+        coders = [c.in_training if is_training and isinstance(c, TrainingOnlyCoder) else c for c in self.coders]
+        parts = run_each(methodcaller("encode", batch), coders, n_threads)
         return list(zip(self.coders, parts, strict=True))
 
     def _crossed_fields(self, parts: list[tuple[Coder, Rows]]) -> dict[str, Rows]:
@@ -218,8 +235,8 @@ class FeatureSpace:
                 fields |= {name: rows.where(rows.fields == i) for i, name in enumerate(coder.field_names)}
         return fields
 
-    def encode(self, batch: Batch, n_threads: int = 1) -> Rows:
-        parts, starts = self._encode_columns(batch, n_threads), self.starts()
+    def encode(self, batch: Batch, n_threads: int = 1, is_training: bool = False) -> Rows:
+        parts, starts = self._encode_columns(batch, n_threads, is_training), self.starts()
         placed = [(part, starts[coder.owner.name][0], starts[coder.name][1]) for coder, part in parts]
         if self.pairs:
             fields = self._crossed_fields(parts)

@@ -66,6 +66,9 @@ class Categorical(Kind):
         values were seen just once.
     hash_size : int, optional
         Hash the values into this many features, and keep no vocabulary. Not with `min_count`.
+    training_only : bool, default=False
+        For a column that biases the target and is unknown at prediction, such as the position in which an ad was
+        shown. Each value gets a weight and no vector, and predictions do not read the column.
 
     Examples
     --------
@@ -81,9 +84,11 @@ class Categorical(Kind):
     source: str | None = None
     min_count: int | None = None
     hash_size: int | None = None
+    training_only: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._need(isinstance(self.training_only, bool), "training_only", "true or false")
         self._need(self.hash_size is None or self.min_count is None, "min_count", "unset when hash_size is given")
 
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fieldwise.errors import FieldwiseError, listed, quoted, warn
-from fieldwise.objectives import Binary, Objective, objective_named
+from fieldwise.errors import listed
+from fieldwise.objectives import Objective, objective_named
 from fieldwise.tables.cells import Cells
 from fieldwise.tables.table import Batch
 
 Label = bool | int | float | str
-_MOST_LABELS = 20  # counted before a column is known not to hold two
 
 
 def as_label(value: Any) -> Label:
@@ -30,7 +28,11 @@ def as_label(value: Any) -> Label:
     return text if not np.isfinite(number) else int(number) if number.is_integer() else number
 
 
-def _spellings(cells: Cells) -> pl.Series:
+def folded(label: Label) -> Label:
+    return label.casefold() if isinstance(label, str) else label
+
+
+def spellings(cells: Cells) -> pl.Series:
     texts = cells.texts()
     if cells.series.dtype.is_float():
         cells.reject(cells.series.is_nan().fill_null(False).to_numpy(), "is no target (NaN). Remove the row.")
@@ -43,14 +45,27 @@ def _spellings(cells: Cells) -> pl.Series:
 class Target:
     name: str
     objective: Objective
-    labels: tuple[Label, ...] = ()  # the negative and the positive
+    labels: tuple[Label, ...] = ()  # the negative and the positive; or several classes, sorted
     weight: str | None = None  # the columns that went with it in training
     trials: str | None = None
     by_sign: bool = False  # any number above 0 is positive, as libFM, LIBFFM and xLearn read labels
+    exposure: str | None = None  # These two are read again at prediction.
+    offset: str | None = None
+    group: str | None = None
+    as_values: tuple[str, ...] = ()  # those of the last three that were given as values, and so have no column
 
     @property
     def task(self) -> str:
         return self.objective.task
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that a prediction needs beside the features."""
+        return [name for name in (self.exposure, self.offset) if name]
+
+    def label_series(self) -> pl.Series:
+        """Gives the labels as a column: as text, if they are of several types."""
+        return pl.Series(self.labels if len(set(map(type, self.labels))) == 1 else map(str, self.labels))
 
     def state(self) -> dict[str, Any]:
         return asdict(self) | {"objective": self.objective.state()}
@@ -58,26 +73,39 @@ class Target:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Target:
         objective = objective_named(state["objective"]["name"], state["objective"])
-        return replace(cls(**state), objective=objective, labels=tuple(state["labels"]))
+        return replace(
+            cls(**state),
+            objective=objective,
+            labels=tuple(state["labels"]),
+            as_values=tuple(state.get("as_values", ())),
+        )
 
     def read(self, batch: Batch, trials: np.ndarray | None = None) -> np.ndarray:
-        """Numbers; or for classification the share of each row's trials that are positive."""
+        """Gives numbers, the numbers of labels, or the share of each row's trials that are positive."""
         cells = batch.cells(self.name)
         if self.labels and trials is None and not self.by_sign:
-            texts = _spellings(cells)
-            spelled = {text: as_label(text) for text in texts.unique()}
-            negative, positive = (
-                texts.is_in([text for text, label in spelled.items() if label == as_label(own)]).to_numpy()
-                for own in self.labels
-            )
-            cells.reject(~(negative | positive), f"is neither of the labels {listed(list(self.labels))}.")
-            return positive.astype(np.float64)
+            return self._label_numbers(cells)
         numbers = cells.numbers()
         cells.reject(np.isnan(numbers), "is no target (empty or NaN). Fill it in, or remove the row.")
         if trials is None:
+            cells.reject(*self.objective.unfit_targets(numbers))
             return (numbers > 0).astype(np.float64) if self.by_sign else numbers
         cells.reject((numbers < 0) | (numbers > trials), "is not between 0 and the row's number of trials.")
         return numbers / np.maximum(trials, np.finfo(float).tiny)
+
+    def _label_numbers(self, cells: Cells) -> np.ndarray:
+        """A spelling that is no label counts as one that differs from it only in case."""
+        exact = {as_label(label): number for number, label in enumerate(self.labels)}
+        loose = {folded(label): number for label, number in exact.items()}
+        texts = spellings(cells)
+        spelled = texts.unique()
+        numbers = [exact.get(label, loose.get(folded(label), -1)) for label in map(as_label, spelled)]
+        found = texts.replace_strict(spelled, numbers, return_dtype=pl.Float64).to_numpy(writable=True)
+        if len(self.labels) == 2:
+            cells.reject(found < 0, f"is neither of the labels {listed(list(self.labels))}.")
+        remedy = "Correct it, remove the row, or train on rows that have this class."
+        cells.reject(found < 0, f"is not a class of the training rows, which are {listed(list(self.labels))}. {remedy}")
+        return found
 
 
 def read_weights(batch: Batch, name: str | None) -> np.ndarray | None:
@@ -87,59 +115,3 @@ def read_weights(batch: Batch, name: str | None) -> np.ndarray | None:
     weights = cells.numbers()
     cells.reject(~(weights >= 0), "is no weight or count. Give every row a number of 0 or more.")
     return weights
-
-
-class LabelSurvey:
-    """Finds the task and the labels from a pass over the target. A regression has the objective `regression`."""
-
-    def __init__(self, name: str, task: str | None, regression: Objective, is_text: bool) -> None:
-        self.name, self.task, self.regression, self.is_text = name, task, regression, is_text
-        self._as_given: dict[Label, Label] = {}
-        self._counts: Counter[Label] = Counter()
-        self._places: dict[Label, str] = {}
-
-    def observe(self, batch: Batch) -> None:
-        if self.task == "regression" or len(self._counts) > _MOST_LABELS:
-            return
-        texts = _spellings(batch.cells(self.name))
-        firsts, counts = texts.arg_unique().head(2 * _MOST_LABELS), texts.unique_counts()
-        for first, count in zip(firsts, counts, strict=False):
-            self._counts[label := as_label(texts[first])] += count
-            self._places.setdefault(label, batch.place(first))
-            value = batch.columns[self.name][first]
-            self._as_given.setdefault(label, value if isinstance(value, Label) and not self.is_text else label)
-
-    def merge(self, other: LabelSurvey) -> None:
-        self._counts.update(other._counts)
-        self._as_given, self._places = other._as_given | self._as_given, other._places | self._places
-
-    def target(self, positive: Any = None) -> Target:
-        common = [label for label, _ in self._counts.most_common()]
-        n_words = sum(isinstance(label, str) for label in common)
-        is_numeric = n_words * 2 < len(common) > 2 and positive is None
-        if self.task == "regression" or (self.task is None and is_numeric):
-            if 2 < len(common) < 6 and sum(self._counts[label] for label in common[2:]) < 0.01 * self._counts.total():
-                warn(f"{self._third(common)} So this is taken for regression: correct it if it is classification.")
-            return Target(self.name, self.regression)
-        if len(common) > 2:
-            if any(isinstance(label, float) for label in common):
-                raise FieldwiseError(f"Unknown label type: {quoted(self.name)} is continuous. Use regression.")
-            raise FieldwiseError(
-                f"Only binary classification is supported. {self._third(common)} Correct it, or use regression."
-            )
-        if len(common) < 2:
-            raise FieldwiseError(
-                f"Every row has the target {listed(common)}, and one class teaches nothing. Add rows of the other."
-            )
-        labels = sorted(self._as_given.values(), key=str if n_words else None)
-        if positive is not None and as_label(positive) not in common:
-            raise FieldwiseError(f"The positive label {quoted(positive)} is not one of {listed(labels)}.")
-        if positive is not None and as_label(positive) == as_label(labels[0]):
-            labels.reverse()
-        return Target(self.name, Binary(), tuple(labels))
-
-    def _third(self, common: list[Label]) -> str:
-        return (
-            f"Beside {listed(common[:2])}, the target {quoted(self.name)} has {quoted(common[2])} "
-            f"({self._places[common[2]]})."
-        )

@@ -11,6 +11,7 @@ from fieldwise.features.encoder import Encoder
 from fieldwise.files import replacing
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
+from fieldwise.models.multiclass import Multiclass
 from fieldwise.models.network import NetworkScorer
 
 
@@ -39,6 +40,15 @@ def _factorization_table(model: Model, scorer: Factorization) -> pl.DataFrame:
     return _features(model.encoder)[features].hstack(parameters)
 
 
+def _multiclass_table(model: Model, scorer: Multiclass) -> pl.DataFrame:
+    """A feature's weight is a list, with one for each class."""
+    shared = Factorization(
+        scorer.head[0, :1], scorer.weights[None, :, 0], scorer.factors[None], scorer.n_factors, scorer.field_aware
+    )
+    table = _factorization_table(model, shared)
+    return table.with_columns(weight=scorer.weights[table["id"].to_numpy(), : scorer.n_classes])
+
+
 def _network_table(model: Model, scorer: NetworkScorer) -> pl.DataFrame:
     """Vectors as the layers take them. The crosses of Wide & Deep come last, and have none."""
     vectors = pl.Series(scorer.vectors).extend_constant(None, scorer.n_features - len(scorer.vectors))
@@ -49,6 +59,8 @@ def _network_table(model: Model, scorer: NetworkScorer) -> pl.DataFrame:
 def write_embeddings(model: Model, path: Path) -> None:
     if isinstance(model.scorer, NetworkScorer):
         table = _network_table(model, model.scorer)
+    elif isinstance(model.scorer, Multiclass):
+        table = _multiclass_table(model, model.scorer)
     else:
         assert isinstance(model.scorer, Factorization)
         table = _factorization_table(model, model.scorer)

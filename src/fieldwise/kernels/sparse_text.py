@@ -61,19 +61,21 @@ def parse(
     offsets: np.ndarray,
     labels: np.ndarray,
     lines: np.ndarray,
+    queries: np.ndarray,
     ids: np.ndarray,
     fields: np.ndarray,
     values: np.ndarray,
 ) -> tuple[int, int]:
     """Parse a buffer that ends in a newline. Returns the number of rows, and where a bad token starts, or −1.
 
-    The outputs have room for a row per newline and an entry per colon. A row without a label gets NaN.
+    The outputs have room for a row per newline and an entry per colon. A row without a label gets NaN, and one
+    without a query −1.
     """
     text = address(buffer, 0)
     at = n_rows = n_entries = line = 0
     offsets[0] = 0
     while at < len(buffer):
-        label, in_row = np.nan, False
+        label, query, in_row = np.nan, -1, False
         while text[at] != _NEWLINE:
             start = at
             if text[at] <= _SPACE:
@@ -97,7 +99,7 @@ def parse(
                 ids[n_entries], fields[n_entries], values[n_entries] = feature, field, value
                 n_entries += 1
             elif text[start] == _Q and text[start + 1] == _I and text[start + 2] == _D and text[start + 3] == _COLON:
-                _, at = _digits(text, start + 4)
+                query, at = _digits(text, start + 4)
             else:
                 label, at = _number(text, start)
                 if in_row or not abs(label) <= _LARGEST:
@@ -106,7 +108,7 @@ def parse(
                 return n_rows, start
             in_row = True
         if in_row:
-            labels[n_rows], lines[n_rows] = label, line
+            labels[n_rows], lines[n_rows], queries[n_rows] = label, line, query
             n_rows += 1
             offsets[n_rows] = n_entries
         at += 1

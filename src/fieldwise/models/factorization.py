@@ -39,6 +39,10 @@ class Factorization:
         return self.weights.shape[1]
 
     @property
+    def n_outputs(self) -> int:
+        return 1
+
+    @property
     def n_parameters(self) -> int:
         return self.bias.size + self.weights.size * (1 + self.factors.shape[2] * self.n_factors)
 

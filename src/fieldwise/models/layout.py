@@ -25,7 +25,7 @@ class Layout:
     @classmethod
     def of(cls, data: Labelled) -> Layout:
         table, not_inputs = data.given, data.not_features
-        inputs = [name for name in table.names if name not in not_inputs]
+        inputs = [name for name in table.names if name not in not_inputs and not table.is_sparse]
         return cls(table.names, inputs, table.is_named, table.is_sparse, table.width, getattr(table, "labels", None))
 
     def open(self, data: Any) -> Table:

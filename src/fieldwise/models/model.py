@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.errors import FieldwiseError, quoted, warn
+from fieldwise.features.base_scores import read_base_scores
 from fieldwise.features.encoder import Encoder
-from fieldwise.features.labelled import Labelled
+from fieldwise.features.labelled import ROLES, Labelled, with_column
 from fieldwise.features.target import Target
 from fieldwise.features.unseen import counter_for
 from fieldwise.models import archive
@@ -23,11 +24,12 @@ from fieldwise.models.scorer import Scorer
 from fieldwise.objectives import Objective
 from fieldwise.objectives.links import Link
 from fieldwise.rows import Rows
-from fieldwise.tables.table import Batch
+from fieldwise.tables.table import Batch, Table
 
 # Imported on demand, as some need an extra. A model file can name only these.
 _FAMILIES = {
     "factorization": ("factorization", "Factorization"),
+    "multiclass": ("multiclass", "Multiclass"),
     "foreign": ("foreign", "Foreign"),
     "network": ("network", "NetworkScorer"),
 }
@@ -57,6 +59,11 @@ class Model:
     def objective(self) -> Objective:
         return self.target.objective
 
+    @property
+    def n_outputs(self) -> int:
+        """1, or with more than two classes their number."""
+        return self.objective.n_outputs
+
     def goal(self) -> str:
         """Says in words what the model predicts."""
         target = self.target
@@ -64,35 +71,97 @@ class Model:
             return f"the rate of {quoted(target.name)} in {quoted(target.trials)}"
         names = {"target": target.name, "user": self.settings["user"], "item": self.settings["item"]}
         names |= {"positive": target.labels[1]} if target.labels else {}
-        return self.objective.goal.format(**{role: quoted(name) for role, name in names.items()})
+        return self.objective.goal.format(
+            **{role: quoted(name) for role, name in names.items()}, **vars(self.objective)
+        )
+
+    @property
+    def sources(self) -> list[str]:
+        """The columns that a prediction reads."""
+        return list(dict.fromkeys([*self.encoder.sources, *self.target.inputs]))
+
+    def reading(self, data: Any, exposure: Any = None, offset: Any = None) -> tuple[Model, Table]:
+        """Gives a model and a table to predict with, where these values or columns replace those of training."""
+        table, target = self.layout.open(data), self.target
+        for role, column in {"exposure": exposure, "offset": offset}.items():
+            if column is not None:
+                self._check_role(role)
+                table, name = with_column(table, role, column)
+                as_values = tuple(other for other in target.as_values if other != role)
+                target = replace(target, as_values=as_values, **{role: name})
+        return replace(self, target=target), table
+
+    def _check_role(self, role: str) -> None:
+        if role == "exposure" and self.link.name != "log":
+            raise FieldwiseError("An exposure is for a model of counts or amounts, which this is not. Remove it.")
+        if role == "offset" and not (self.target.offset or role in self.target.as_values):
+            raise FieldwiseError("This model was fitted without an offset. Remove it, or fit the model with one.")
+
+    def warn_of_absent_roles(self) -> None:
+        for role in {"exposure", "offset"}.intersection(self.target.as_values):
+            taken = "1" if role == "exposure" else "0"
+            warn(
+                f"The model was fitted with values of {role}, but these rows have none, so it is taken to be "
+                f"{taken}. Give {role}= (--{role})."
+            )
 
     def batches(self, data: Any, also: Sequence[str] = ()) -> Iterator[Batch]:
-        """The rows of `data`, with the columns that the encoder reads and those in `also`."""
-        return self.layout.open(data).batches(list(dict.fromkeys([*self.encoder.sources, *also])))
+        """The rows of `data`, with the columns that a prediction reads and those in `also`."""
+        return self.layout.open(data).batches(list(dict.fromkeys([*self.sources, *also])))
 
-    def labelled(self, data: Any, y: Any = None, weight: Any = None, trials: Any = None) -> Labelled:
-        """Opens `data` as the model reads it. By default its target and trials are the columns of training."""
+    def labelled(self, data: Any, y: Any = None, weight: Any = None, trials: Any = None, **roles: Any) -> Labelled:
+        """Opens `data` as the model reads it. All but the weight are by default the columns of training."""
         table, target = self.layout.open(data), self.target
         implied_target = self.settings["item"] if target.task == "ranking" else None
-        if y is None:
-            trials = target.trials if trials is None else trials
-            if not table.is_sparse and (table.find(target.name) or not implied_target):
-                y = target.name
+        is_same_target = not isinstance(y, str) or table.find(y) == table.find(target.name)
+        if trials is None and target.trials and (y is None or (is_same_target and table.find(target.trials))):
+            trials = target.trials
+        if y is None and not table.is_sparse and (table.find(target.name) or not implied_target):
+            y = target.name
         if weight is None and implied_target and target.weight:
             weight = table.find(target.weight)
-        return Labelled.of(table, y, weight, trials, implied_target)
+        return Labelled.of(table, y, weight, trials, implied_target, **self._roles_in(table, roles))
+
+    def _roles_in(self, table: Table, given: dict[str, Any]) -> dict[str, Any]:
+        roles = {role: column for role, column in given.items() if column is not None}
+        for role in ROLES:
+            column, is_needed = getattr(self.target, role), role != "group" or self.objective.needs_groups
+            if role in roles:
+                self._check_role(role)
+            elif column and (is_needed or table.find(column)):
+                roles[role] = column
+            elif is_needed and role in self.target.as_values:
+                raise FieldwiseError(
+                    f"The model was fitted with values of {role}. Give those of these rows too, as {role}= (--{role})."
+                )
+        return roles
+
+    def labelled_to_update(
+        self, data: Any, y: Any = None, weight: Any = None, trials: Any = None, **roles: Any
+    ) -> Labelled:
+        """As `labelled`, and with the weight column of training too."""
+        table, column = self.layout.open(data), self.target.weight
+        if weight is None and column and not (weight := table.find(column)):
+            warn(
+                f"{table.label} lacks the weight column of training, {quoted(column)}, so its rows all weigh the same."
+            )
+        return self.labelled(table, y, weight, trials, **roles)
+
+    def with_base_scores(self, scores: np.ndarray, base_scores: np.ndarray | None) -> np.ndarray:
+        """Adds them in the units of the scorer, so that the link then gives the whole prediction."""
+        return scores if base_scores is None else scores + base_scores.T / self.link.scale
 
     def scores(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
-        """Shape (draws, rows), before the link."""
+        """Gives the shape (draws, rows), or (classes, rows), before the link."""
         rows = self.encoder.encode(batch, n_threads)
         counter_for(self.encoder).warn_if_most(rows)
         scores = self.scorer.score(rows, n_threads)
         if not (finite := np.isfinite(scores).all(0)).all():
             raise FieldwiseError(f"{batch.place(int(finite.argmin()))} has values too large to score. Scale them down.")
-        return scores
+        return self.with_base_scores(scores, read_base_scores(batch, self.target))
 
     def predict(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
-        """The positive label's probability, or the predicted value."""
+        """Gives the positive label's probability, the predicted value, or probabilities of shape (rows, classes)."""
         return self.link.predict(self.scores(batch, n_threads))
 
     def state(self) -> dict[str, Any]:
@@ -120,6 +189,12 @@ class Model:
             "background": state["background"] and background_from(state["background"], *sizes),
         }
         model = cls(**state | parts)
+        if (
+            not model.scorer.n_outputs
+            == model.n_outputs
+            == (len(model.target.labels) if model.link.name == "softmax" else 1)
+        ):
+            raise ValueError("the parameters, the link and the labels differ in their number of classes")
         model.scorer.check(*sizes)
         check_optimizer(model.optimizer, model.scorer, model.chosen)
         check_posterior(model.extras, encoder.updates, *sizes)

@@ -31,19 +31,28 @@ def batches_of(rows: Rows, architecture: Architecture) -> Iterator[Rows]:
             yield rows.slice(first, min(first + most_rows, stop))
 
 
+def weights_shape(n_features: int, n_outputs: int) -> tuple[int, ...]:
+    return (n_features,) if n_outputs == 1 else (n_features, n_outputs)
+
+
+def by_output(batches: list[np.ndarray], n_outputs: int) -> np.ndarray:
+    """Joins the batches' scores in the shape (outputs, rows), as float64."""
+    return np.concatenate([np.empty((0, n_outputs)), *(scores.reshape(-1, n_outputs) for scores in batches)]).T
+
+
 @dataclass
 class NetworkScorer:
     """Scores in two stages, on the CPU, from any number of threads:
 
         fields = scorer.embed(rows)      # Fields: each field's linear term, vector and inner pairs
-        scores = scorer.network(fields)  # (rows,), before the link; differentiable in `fields`
+        scores = scorer.network(fields)  # (rows,) or (rows, classes), before the link; differentiable in `fields`
 
     `network` is a torch module in evaluation mode. Its `embedding` holds the attention units, and its `body`
     the layers. The models torch-fm and torch-ffm have no such scorer: theirs is a Factorization.
     """
 
     architecture: Architecture
-    weights: np.ndarray  # (features,); zero for networks without a linear term
+    weights: np.ndarray  # (features,) or (features, classes); zero for networks without a linear term
     vectors: np.ndarray  # (features of the embedded fields, k); those features come first
     parameters: dict[str, np.ndarray]  # the network's state_dict
     module_class: Any = None  # a user's own, which no file holds
@@ -51,6 +60,10 @@ class NetworkScorer:
     @property
     def n_features(self) -> int:
         return len(self.weights)
+
+    @property
+    def n_outputs(self) -> int:
+        return self.architecture.n_outputs
 
     @property
     def n_parameters(self) -> int:
@@ -94,18 +107,22 @@ class NetworkScorer:
 
         with threads(1):
             scores = run_each(score_batch, batches_of(rows, self.architecture), n_threads)
-        return np.concatenate([np.empty(0), *scores])[None]
+        return by_output(scores, self.n_outputs)
 
     def check(self, n_features: int, n_fields: int) -> None:
         """The layers' shapes are checked by PyTorch, when the network is built."""
         architecture = self.architecture
-        check_array("the weights", self.weights, np.float32, n_features)
+        check_array("the weights", self.weights, np.float32, *weights_shape(n_features, self.n_outputs))
         check_array("the vectors", self.vectors, np.float32, None, architecture.vector_length)
         if architecture.n_fields != n_fields or not 0 <= architecture.n_embedded <= n_fields:
             raise ValueError(f"the network is not one of {n_fields} fields")
         if len(self.vectors) > n_features or (architecture.n_embedded == n_fields and len(self.vectors) < n_features):
             raise ValueError("the vectors do not fit the features")
-        if any(not 0 <= field < architecture.n_embedded for pair in architecture.attention for field in pair):
+        if any(
+            not 0 <= field < architecture.n_embedded
+            for pair in (*architecture.attention, architecture.training_only)
+            for field in pair
+        ):
             raise ValueError("the network attends to a field that has no vectors")
 
     def state(self) -> dict[str, Any]:

@@ -11,6 +11,8 @@ class Architecture:
     n_embedded: int  # the first fields, which have vectors: all but the crosses of Wide & Deep
     n_factors: int
     field_aware: bool = False
+    n_outputs: int = 1  # with more than two classes, their number
+    training_only: Sequence[int] = ()  # the fields whose weights count even in a network without a linear term
     hidden_units: Sequence[int] = ()
     batch_norm: bool = False
     attention: Sequence[Sequence[int]] = ()  # pairs of a sequence's field and its candidate's field

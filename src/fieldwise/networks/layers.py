@@ -29,23 +29,37 @@ def hidden_layers(width: int, units: Sequence[int], batch_norm: bool = False, dr
 
 
 class Output(nn.Linear):
-    """(rows, width) → (rows,). It starts at zero, and so leaves the rest of the score as it is."""
+    """(rows, width) → (rows, outputs). It starts at zero, and so leaves the rest of the score as it is."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, 1, bias=False)
+    def __init__(self, width: int, n_outputs: int) -> None:
+        super().__init__(width, n_outputs, bias=False)
         nn.init.zeros_(self.weight)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return super().forward(hidden)[:, 0]
+
+class Readout(nn.Module):
+    """(rows, terms) → (rows, outputs): the sum of the terms, weighted if it `learns` or has several classes.
+
+    One output's weights start at 1. Classes' start at random: were they equal, the terms would get no gradient.
+    """
+
+    def __init__(self, n_terms: int, n_outputs: int, learns: bool = False) -> None:
+        super().__init__()
+        start = torch.ones(1, n_terms) if n_outputs == 1 else torch.randn(n_outputs, n_terms)
+        self.weight = nn.Parameter(start) if learns or n_outputs > 1 else None
+
+    def forward(self, terms: Tensor) -> Tensor:
+        return terms.sum(1, keepdim=True) if self.weight is None else terms @ self.weight.T
 
 
 class MLP(nn.Module):
-    """(rows, …) → (rows,)"""
+    """(rows, …) → (rows, outputs)"""
 
-    def __init__(self, width: int, units: Sequence[int], batch_norm: bool = False, dropout: float = 0.0) -> None:
+    def __init__(
+        self, width: int, units: Sequence[int], batch_norm: bool = False, dropout: float = 0.0, n_outputs: int = 1
+    ) -> None:
         super().__init__()
         self.hidden = hidden_layers(width, units, batch_norm, dropout)
-        self.output = Output(units[-1])
+        self.output = Output(units[-1], n_outputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.output(self.hidden(inputs.flatten(1)))

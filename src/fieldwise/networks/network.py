@@ -24,9 +24,9 @@ class Network(nn.Module):
     def __init__(self, architecture: Architecture, dropout: float = 0.0, module_class: Any = None) -> None:
         super().__init__()
         self.architecture, self.dropout = architecture, dropout
-        self.bias = nn.Parameter(torch.zeros(1))
+        self.bias = nn.Parameter(torch.zeros(architecture.n_outputs))
         self.body: Body = body_class(architecture.name)(architecture, module_class or dropout)
-        self.embedding = Embedding(architecture, self.body.has_pairs)
+        self.embedding = Embedding(architecture, self.body.has_pairs, self.body.has_triples)
 
     @classmethod
     def of(cls, architecture: Architecture, arrays: dict[str, np.ndarray], module_class: Any = None) -> Network:
@@ -54,9 +54,12 @@ class Network(nn.Module):
         return self.embedding(entries, weights_of(entries.features), embedded, vectors_of(embedded.features))
 
     def forward(self, fields: Fields) -> Tensor:
-        """Raw scores, of shape (rows,)."""
+        """Gives raw scores of shape (rows,), or for several classes (rows, classes)."""
         if self.training and self.dropout:
             kept = nn.functional.dropout(fields.vectors.new_ones(*fields.vectors.shape[:2], 1), self.dropout)
-            within = None if fields.within is None else fields.within * kept
-            fields = Fields(fields.linear, fields.vectors * kept, within)
-        return self.bias + self.body(fields)
+            within, triples = (None if part is None else part * kept for part in (fields.within, fields.triples))
+            fields = Fields(fields.linear, fields.vectors * kept, within, triples)
+        scores = self.bias + self.body(fields)
+        if self.architecture.training_only and not self.body.has_linear:
+            scores = scores + fields.linear[:, list(self.architecture.training_only)].sum(1)
+        return scores.squeeze(1) if self.architecture.n_outputs == 1 else scores

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-_LARGEST_EXPONENT = 700.0  # exp of more overflows a float64
+LARGEST_EXPONENT = 700.0  # exp of more overflows a float64
+LOG_OF_ZERO = -2000.0  # finite, and yet its exponential is exactly 0 whatever score is added
 
 
 def _logistic(raw: Any) -> Any:
     floor = max if type(raw) is float else np.maximum  # On one row, NumPy's would take longer than the scoring.
-    return 1 / (1 + np.exp(-floor(raw, -_LARGEST_EXPONENT)))
+    return 1 / (1 + np.exp(-floor(raw, -LARGEST_EXPONENT)))
 
 
 def _probit(raw: Any) -> Any:
@@ -22,34 +23,72 @@ def _probit(raw: Any) -> Any:
     return ndtr(raw)
 
 
+def _exponential(raw: Any) -> Any:
+    return np.exp(np.minimum(raw, LARGEST_EXPONENT, dtype=float))
+
+
+def _softmax(raw: np.ndarray) -> np.ndarray:
+    """Takes the shape (rows, classes). A copy in row order makes one row's sum that of any batch."""
+    odds = np.exp(np.ascontiguousarray(raw - raw.max(-1, keepdims=True)))
+    return odds / odds.sum(-1, keepdims=True)
+
+
 # From a raw score, or an array of them, to the prediction.
-INVERSE_LINKS: dict[str, Callable[[Any], Any]] = {"identity": lambda raw: raw, "logistic": _logistic, "probit": _probit}
+INVERSE_LINKS: dict[str, Callable[[Any], Any]] = {
+    "identity": lambda raw: raw,
+    "logistic": _logistic,
+    "probit": _probit,
+    "log": _exponential,
+    "softmax": _softmax,
+}
 
 
 @dataclass(frozen=True)
 class Link:
-    """A prediction is the mean, over the model's draws, of the inverse link of offset + scale · score."""
+    """A prediction is the mean, over the model's draws, of the inverse link of offset + scale · score.
+
+    Scores have the shape (draws, rows). Under softmax they have (classes, rows), and results (rows, classes).
+    """
 
     name: str
-    offset: float = 0.0
+    offset: Any = 0.0  # under softmax perhaps a list, with one for each class
     scale: float = 1.0
+    low: float | None = None  # the ends of the targets' scale, between which predictions stay
+    high: float | None = None
 
     def __post_init__(self) -> None:
         if self.name not in INVERSE_LINKS:
             raise ValueError(f"unknown link {self.name!r}")
 
+    def shifted(self, shift: Any) -> Link:
+        """Gives the link that adds `shift` to every score."""
+        return replace(self, offset=np.add(self.offset, self.scale * shift).tolist())
+
+    def covering(self, lowest: float, highest: float) -> Link:
+        """Gives the link without an end that targets of this range have shown to be none."""
+        low = self.low if self.low is not None and self.low <= lowest else None
+        return replace(self, low=low, high=self.high if self.high is not None and highest <= self.high else None)
+
     def raw(self, scores: Any) -> Any:
         return self.offset + self.scale * scores
 
+    def clipped(self, predictions: np.ndarray) -> np.ndarray:
+        if self.low is not None:
+            predictions = np.maximum(predictions, self.low)
+        return predictions if self.high is None else np.minimum(predictions, self.high)
+
     def predict(self, scores: np.ndarray) -> np.ndarray:
-        """Takes scores of shape (draws, rows) to a prediction for each row."""
         inverse = INVERSE_LINKS[self.name]
         if scores.shape == (1, 1):  # Arithmetic on a float is far quicker than on an array of one.
-            return np.array([inverse(self.raw(scores.item()))])
-        return mean_of_draws(inverse(self.raw(scores)))
+            return self.clipped(np.array([inverse(self.raw(scores.item()))]))
+        if self.name == "softmax":
+            return inverse(self.decision(scores))
+        return self.clipped(mean_of_draws(inverse(self.raw(scores))))
 
     def decision(self, scores: np.ndarray) -> np.ndarray:
-        """Gives the raw score of a single draw, and of several the log odds of their mean probability."""
+        """Gives the raw score of a single draw or of each class, and of several draws their mean's log odds."""
+        if self.name == "softmax":
+            return self.raw(scores.T)
         if len(scores) == 1 or self.name == "identity":
             return mean_of_draws(self.raw(scores))
         chances = np.clip(self.predict(scores), 1e-300, 1 - 1e-16)

@@ -17,10 +17,10 @@ class SquaredError(Objective):
     def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return (predictions - targets) ** 2 / 2
 
-    def tensor_loss(self, scores: Any, targets: Any, weights: Any) -> Any:
+    def tensor_loss(self, scores: Any, targets: Any, weights: Any, groups: Any = None) -> Any:
         return (weights * (scores - targets).square()).sum() / 2
 
-    def constant_score(self, mean: float) -> float:
+    def score_of_mean(self, mean: float) -> float:
         return 0.0  # The targets are centred.
 
     def reported(self, mean_loss: float, spread: float = 1.0) -> float:

@@ -41,6 +41,10 @@ class Recommender:
     """Nothing in it changes once it is made, so threads can share it."""
 
     def __init__(self, model: Model, interactions: Interactions, n_threads: int = 1) -> None:
+        if model.n_outputs > 1:
+            raise FieldwiseError(
+                "A model of several classes has no one score to recommend by. Train a regressor or a ranker."
+            )
         self.model, self.interactions = model, interactions
         self.users, self.items = interactions.users, interactions.items
         self.item_fields, self.query_fields = fields_reading(model.encoder, self.items.table.columns)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.features import kinds
 from fieldwise.features.coders.base import Coder
@@ -80,12 +82,20 @@ def predict(model: Model, body: Any, watch: Watch | None = None) -> dict[str, li
     rows = _list_in(body, "rows", MAX_ROWS)
     _check_rows(model, rows, "row")
     try:
-        return {"predictions": model.link.predict(score_records(model, rows, watch)).tolist() if rows else []}
+        predictions = model.link.predict(score_records(model, rows, watch) if rows else np.empty((model.n_outputs, 0)))
     except KeyError:
         for position, row in enumerate(rows):
-            if absent := [name for name in for_records(model.encoder).sources if name not in row]:
+            if absent := [name for name in model.sources if name not in row]:
                 raise FieldwiseError(f"row {position} has no column {listed(absent)}. Give null if missing.") from None
         raise
+    if model.n_outputs == 1:
+        return {"predictions": predictions.tolist()}
+    classes = list(model.target.labels)
+    return {
+        "predictions": [classes[best] for best in predictions.argmax(1)],
+        "classes": classes,
+        "probabilities": predictions.tolist(),
+    }
 
 
 def rank(model: Model, body: Any, watch: Watch | None = None) -> dict[str, list]:

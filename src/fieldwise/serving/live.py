@@ -21,8 +21,11 @@ def warm(model: Model) -> None:
     """Take each path that a request can take, so that no request waits for a kernel to compile or load."""
     encoder = for_records(model.encoder)
     blank = dict.fromkeys(encoder.sources)
-    model.link.predict(score_records(model, [blank]))
-    rank(model, {}, [blank])
+    zero = 0 if model.n_outputs == 1 else [0] * model.n_outputs
+    record = blank | dict.fromkeys(model.target.inputs, zero)
+    model.link.predict(score_records(model, [record]))
+    if model.n_outputs == 1:
+        rank(model, {}, [record])
     if not encoder.sparse:
         encoder.encode_batch(batch_of([blank], encoder.sources, "row"))
     with suppress(FieldwiseError):  # Not every model can recommend.

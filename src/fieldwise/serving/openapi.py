@@ -45,6 +45,15 @@ def _row(model: Model) -> Schema:
     for coder in model.encoder.coders:
         for name in coder.sources:
             columns.setdefault(name, _column(coder, name))
+    if model.target.exposure:
+        columns[model.target.exposure] = {"type": "number", "minimum": 0, "description": "exposure", "examples": [1]}
+    if model.target.offset:
+        offset = (
+            {"type": "number"}
+            if model.n_outputs == 1
+            else _array({"type": "number"}) | {"examples": [[0] * model.n_outputs]}
+        )
+        columns[model.target.offset] = offset | {"description": "offset"}
     return _object(columns) | {"description": "null is a missing value. Other columns are ignored."}
 
 
@@ -75,10 +84,11 @@ def describe(model: Model, has_token: bool) -> Schema:
         "candidates": _array(id_or_row, MAX_ROWS),
         "include_seen": {"type": "boolean", "default": False},
     }
+    predicted = {"predictions": numbers}
+    if model.n_outputs > 1:
+        predicted = {"predictions": _array(_ID), "classes": _array(_ID), "probabilities": _array(numbers)}
     paths = {
-        "/predict": _post(
-            "A prediction for each row", _object({"rows": _array(_ROW, MAX_ROWS)}), {"predictions": numbers}
-        ),
+        "/predict": _post("A prediction for each row", _object({"rows": _array(_ROW, MAX_ROWS)}), predicted),
         "/rank": _post(
             "Candidates in one context: their positions, best first, and their predictions as given",
             _object({"context": _PART, "candidates": _array(_PART, MAX_ROWS)}),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.features.records.encoder import RecordEncoder, batch_of, for_records
@@ -91,6 +92,21 @@ def _rank_table(model: Model, context: dict, table: Table) -> list[np.ndarray]:
     return scores
 
 
+def _records_of(table: Table, model: Model) -> list[dict]:
+    names = [name for name in model.sources if table.find(name)]
+    return [record for batch in table.batches(names) for record in pl.DataFrame(batch.columns).to_dicts()]
+
+
+def _rank_whole_rows(model: Model, context: dict, candidates: list[dict], watch: Watch | None) -> list[np.ndarray]:
+    """For a model with an exposure or an offset, which either the context or the candidates may have."""
+    try:
+        return [score_records(model, [context | candidate for candidate in candidates], watch)] if candidates else []
+    except KeyError as error:
+        raise FieldwiseError(
+            f"Neither the context nor each candidate has the column {quoted(error.args[0])}. Add it."
+        ) from None
+
+
 def rank(model: Model, context: dict, candidates: Any, watch: Watch | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The candidates' positions, best first, and their predictions in the order given.
 
@@ -98,11 +114,19 @@ def rank(model: Model, context: dict, candidates: Any, watch: Watch | None = Non
     """
     if not isinstance(context, dict):
         raise FieldwiseError(f"The context must be a dict from columns to values; got {type(context).__name__}.")
-    if isinstance(candidates, list) and all(isinstance(candidate, dict) for candidate in candidates):
+    if model.n_outputs > 1:
+        raise FieldwiseError("A model of several classes has no one score to rank by. Predict, and sort by one class.")
+    is_records = isinstance(candidates, list) and all(isinstance(candidate, dict) for candidate in candidates)
+    if model.target.inputs:
+        records = candidates if is_records else _records_of(open_table(candidates), model)
+        parts = _rank_whole_rows(model, context, records, watch)
+    elif is_records:
         if watch is None and len(candidates) >= FEWEST_VALUES:
             watch = counter_for(model.encoder).warn_if_most
         parts = [_rank_records(model, context, candidates, watch)] if candidates else []
     else:
         parts = _rank_table(model, context, open_table(candidates))
     predictions = np.concatenate([np.empty(0), *map(model.link.predict, parts)])
-    return np.argsort(-predictions, kind="stable"), predictions
+    # Predictions that are clipped to the same end of a scale keep the order of their scores.
+    raw_scores = np.concatenate([np.empty(0), *map(model.link.decision, parts)])
+    return np.lexsort((-raw_scores, -predictions)), predictions

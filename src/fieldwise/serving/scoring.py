@@ -10,9 +10,11 @@ import numba
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
+from fieldwise.features.base_scores import log_exposures, read_base_scores
 from fieldwise.features.encoder import Encoder
-from fieldwise.features.records.encoder import Singles, for_records
+from fieldwise.features.records.encoder import Singles, batch_of, for_records
 from fieldwise.features.records.values import Unusual
+from fieldwise.features.target import Target
 from fieldwise.features.unseen import FEWEST_VALUES, Watch, counter_for
 from fieldwise.kernels import records as kernels
 from fieldwise.kernels.simd import Lanes
@@ -24,6 +26,7 @@ from fieldwise.tables.frames import is_one_row
 from fieldwise.tables.sources import is_sparse_matrix
 
 _SHORT_LIST = 10_000  # A longer list is scored in parts, on several threads.
+_LARGEST_PLAIN = 1e30  # within a float32
 
 
 @cache
@@ -96,14 +99,29 @@ def _score_one(model: Model, records: list[dict], watch: Watch | None) -> np.nda
         idle.append(space)
 
 
+def _base_scores(target: Target, records: list[dict]) -> np.ndarray | None:
+    """Plain numbers are taken as they are. The table's rules read anything else, or say what is wrong with it."""
+    offsets, exposures = (
+        [record[name] for record in records] if name else [] for name in (target.offset, target.exposure)
+    )
+    is_plain = all(type(value) in (int, float) and abs(value) < _LARGEST_PLAIN for value in (*offsets, *exposures))
+    if not is_plain or target.objective.n_outputs > 1 or min(exposures, default=0) < 0:
+        return read_base_scores(batch_of(records, target.inputs, "row"), target)
+    if not exposures:
+        return np.array(offsets, float)
+    logs = log_exposures(np.array(exposures, float))
+    return np.array(offsets, float) + logs if offsets else logs
+
+
 def score_records(model: Model, records: list[dict], watch: Watch | None = None) -> np.ndarray:
     """Shape (draws, rows), before the link. There must be a record, and each must have every column."""
-    if len(records) == 1 and (scores := _score_one(model, records, watch)) is not None:
-        return scores
-    rows = for_records(model.encoder).encode(records)
-    if watch:
-        watch(rows)
-    return score_rows(model.scorer, rows)
+    if len(records) > 1 or (scores := _score_one(model, records, watch)) is None:
+        rows = for_records(model.encoder).encode(records)
+        if watch:
+            watch(rows)
+        scores = score_rows(model.scorer, rows)
+    target = model.target
+    return model.with_base_scores(scores, _base_scores(target, records)) if target.exposure or target.offset else scores
 
 
 def score_if_records(model: Model, data: Any) -> np.ndarray | None:

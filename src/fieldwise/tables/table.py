@@ -22,6 +22,7 @@ from fieldwise.tables.cells import Cells
 
 BATCH_CELLS = 2_000_000  # enough to hide the cost of a call to Polars, and only some tens of megabytes
 LABEL = "label"  # the name of the first token of libsvm and libffm text
+QUERY = "qid"  # and of the token that may follow it
 # A name with its type, as in the header of RecBole's atomic files.
 TYPED_NAME = re.compile(r"(.+):(token|token_seq|float|float_seq)")
 

@@ -19,7 +19,7 @@ from fieldwise.rows import Rows
 from fieldwise.training import registry
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.data import interactions
-from fieldwise.training.data.dataset import Dataset, Store
+from fieldwise.training.data.dataset import Dataset, Examples, Store
 from fieldwise.training.data.passes import Passes
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.scaling import Scaling
@@ -43,6 +43,12 @@ def background_of(train: Dataset, settings: Settings) -> Rows:
     n_rows = int(np.clip(affordable, _FEWEST_BACKGROUND_ROWS, BACKGROUND_ROWS))
     order = np.argsort(rng.exponential(size=len(chunk)) / np.maximum(chunk.weights, 1e-30), kind="stable")
     return chunk.rows.take(order[:n_rows]).flat()
+
+
+def as_at_prediction(rows: Rows, encoder: Encoder) -> Rows:
+    """Gives training rows without the entries of the columns for training alone."""
+    fields = [encoder.starts()[coder.name][1] for coder in encoder.training_only]
+    return rows.where(~np.isin(rows.fields, fields)) if fields else rows
 
 
 class Backend:
@@ -87,7 +93,11 @@ class Backend:
         return search.choose(problem, given, self.progress)
 
     def solver(self, problem: Problem, settings: Resolved) -> Solver:
-        return registry.solver_class(settings)(problem, settings)
+        return registry.solver(problem, settings)
+
+    def sample(self, data: Dataset, n_rows: int, settings: Settings) -> Examples:
+        """Brings all the rows into memory, or if they are more, about `n_rows` of them."""
+        return (data if data.n_rows <= n_rows else data.sample(n_rows, settings.random(Stream.TRIAL_ROWS))).whole
 
     def needs_held_out_rows(self, problem: Problem, settings: Settings) -> bool:
         """Tells whether they are worth a second fit, on all rows."""

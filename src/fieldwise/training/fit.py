@@ -15,10 +15,12 @@ from fieldwise.features.target import Target
 from fieldwise.models.layout import Layout
 from fieldwise.models.model import Model
 from fieldwise.training import registry
-from fieldwise.training.backend import Backend
+from fieldwise.training.backend import Backend, as_at_prediction
+from fieldwise.training.bias import bias_shift
 from fieldwise.training.checkpoints import Checkpoint, check_path
 from fieldwise.training.data.dataset import Store
 from fieldwise.training.data.problem import Problem
+from fieldwise.training.data.roles import with_roles_checked
 from fieldwise.training.loop import Run
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings
@@ -51,6 +53,7 @@ def fit(
 ) -> Model:
     """Fits a new model. Unless the `target` is given, its task and labels come from the data."""
     given = registry.rewritten(checked(given), data)
+    data, valid = with_roles_checked(data, given), valid and with_roles_checked(valid, given)
     backend = backend or local_backend(given, progress)
     with closing(Store()) as store:
         problem = backend.read(data, valid, given, store, target)
@@ -79,14 +82,16 @@ def solve(problem: Problem, layout: Layout, given: Settings, backend: Backend) -
         "refitted": trained.is_refitted,
     }
     summary |= choice.quality if choice.quality and not problem.valid else backend.quality(problem, trained.best)
-    background = backend.background(solver.problem, settings)
+    background = as_at_prediction(backend.background(solver.problem, settings), problem.encoder)
+    scorer, link = trained.run.scorer(), problem.link(solver.link, settings.negative_sampling_rate)
+    link = link.shifted(bias_shift(scorer, solver.problem, replace(settings, max_epochs=best_epoch), backend))
     solver.problem.train.release()
     return Model(
         encoder=problem.encoder,
         layout=layout,
         target=problem.target,
-        scorer=trained.run.scorer(),
-        link=problem.link(solver.link, settings.negative_sampling_rate),
+        scorer=scorer,
+        link=link,
         settings=given.plain() | {"task": problem.target.task},
         chosen=chosen,
         history=trained.history,
@@ -143,16 +148,17 @@ def update(
     with closing(Store()) as store:
         problem = backend.read_more(model, deepcopy(model.encoder), data, given, store, forget_after)
         settings = registry.resolved(problem, given)
-        run = Run(registry.solver_class(settings)(problem, settings, model), stops_early=False)
+        run = Run(registry.solver(problem, settings, model), stops_early=False)
         for _ in range(settings.max_epochs):
             run.step(progress, first_epoch=len(model.history) + 1)
         updated = replace(
             model,
             encoder=problem.encoder,
             scorer=run.scorer(),
+            link=model.link.covering(problem.totals.lowest.value, problem.totals.highest.value),
             history=model.history + run.history,
             summary=model.summary | {"n_rows": model.summary["n_rows"] + problem.totals.n_rows},
             optimizer=model.optimizer | run.solver.optimizer(),
-            background=backend.background(problem, settings),
+            background=as_at_prediction(backend.background(problem, settings), problem.encoder),
         )
         return backend.remember(updated, problem, data)

@@ -9,8 +9,9 @@ from fieldwise.checks import check_choice
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.kinds import Cross, kinds_from
 from fieldwise.features.labelled import Labelled
+from fieldwise.models.model import Model
 from fieldwise.networks.bodies import BODIES
-from fieldwise.objectives import REGRESSION_LOSSES
+from fieldwise.objectives import LOSS_PARAMETERS, REGRESSION_LOSSES
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.settings import AUTO, Resolved, Settings
 from fieldwise.training.solvers.base import Solver
@@ -91,17 +92,28 @@ def solver_classes(settings: Settings) -> list[type[Solver]]:
     return [_imported(path) for path in dict.fromkeys(spec_of(settings.model, settings.task).solvers.values())]
 
 
+def with_task(settings: Settings) -> Settings:
+    """A regression's loss says what the task is."""
+    return (
+        replace(settings, task="regression") if settings.loss in REGRESSION_LOSSES and not settings.task else settings
+    )
+
+
 def checked(settings: Settings) -> Settings:
     """Gives the settings with what follows from them, or refuses them, before any data is read."""
-    if settings.loss in REGRESSION_LOSSES and settings.task is None:
-        settings = replace(settings, task="regression")
+    settings = with_task(settings)
     if settings.loss and settings.task != "ranking":
         losses = REGRESSION_LOSSES if settings.task == "regression" else ()
         if settings.loss not in losses:
             raise FieldwiseError(
                 f"The loss {settings.loss} does not apply to {settings.task or 'this task'}. Remove it."
             )
+    for name in set(settings.given()) & LOSS_PARAMETERS.keys():
+        if settings.loss != (loss := LOSS_PARAMETERS[name]):
+            raise FieldwiseError(f"{name} applies only to the loss {loss}. Choose that loss, or remove {name}.")
     solver_class(settings).check(settings)
+    if settings.task == "regression":
+        solver_class(settings).check_objective(settings, settings.regression)
     fixed = spec_of(settings.model, settings.task).fixed
     for name, value in fixed.items():
         if getattr(settings, name) not in (AUTO, value):
@@ -116,4 +128,11 @@ def rewritten(settings: Settings, data: Labelled) -> Settings:
 
 def resolved(problem: Problem, settings: Settings) -> Resolved:
     """Gives the settings with their solver's defaults in place of "auto"."""
+    has_vectorless = bool(problem.encoder.training_only)
+    solver_class(settings).check_objective(settings, problem.objective, problem.has_base_scores, has_vectorless)
     return Resolved.of(settings.filled(solver_class(settings).defaults(problem, settings)))
+
+
+def solver(problem: Problem, settings: Resolved, start: Model | None = None) -> Solver:
+    """Makes the solver that the settings name, in the form that the problem's objective needs."""
+    return solver_class(settings).suited_to(problem)(problem, settings, start)

@@ -36,7 +36,7 @@ class Patch:
     features: np.ndarray  # int32
     values: list[np.ndarray]  # each has a row for each of the features
     sums: list[np.ndarray]  # optimiser state that adds up over rows
-    bias: np.ndarray  # its value and its accumulator
+    bias: np.ndarray  # its value and its accumulator; for several classes, those of the whole head
 
     @property
     def arrays(self) -> list[np.ndarray]:

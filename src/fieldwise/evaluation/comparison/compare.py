@@ -22,6 +22,7 @@ from fieldwise.features.target import Target
 from fieldwise.features.vocabulary import keys_of
 from fieldwise.models.model import Model
 from fieldwise.training import registry
+from fieldwise.training.data.roles import with_roles_checked
 from fieldwise.training.data.scaling import Scaling, Totals
 from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET, Progress
@@ -95,8 +96,9 @@ class _Contest:
         outcomes = Outcomes.of(model, data, groups, given.n_threads)
         targets, weights = outcomes.targets, outcomes.weights
         if self.target.labels:
-            targets, weights = Totals.of(targets, weights, 1).scaling(self.target, given.class_weight)(targets, weights)
-            if is_sampled:
+            totals = Totals.of(outcomes.observed, 1, self.target.objective.n_outputs)
+            targets, weights = totals.scaling(self.target, given.class_weight)(targets, weights)
+            if is_sampled and given.negative_sampling_rate != 1:
                 targets, weights = Scaling(class_weights=(1 / given.negative_sampling_rate, 1))(targets, weights)
         return replace(outcomes, targets=targets, weights=weights)
 
@@ -158,7 +160,7 @@ def compare(
     """Gives the table of results and the best model, for the settings `values`.
 
     Without `test` rows some are held out, which `refits` gives back."""
-    names, given = _in_order(models), Settings(**values)
+    names, given = _in_order(models), registry.with_task(Settings(**values))
     check_number("tune", n_trials, 0, whole=True)
     if n_trials:
         import_module("fieldwise.evaluation.comparison.search")  # A missing extra shows before any work.
@@ -166,6 +168,7 @@ def compare(
         raise FieldwiseError(
             "compare does without ranking, workers and checkpoints. Remove that setting, or use train."
         )
+    data, test = with_roles_checked(data, given), test and with_roles_checked(test, given)
     target = target_of(data, given)
     train, held_out = (data, test) if test else split(data, target, given)
     contest = _Contest(train, target, {**values, "random_state": given.random_state}, given, progress)
@@ -192,7 +195,7 @@ def compare(
             best = entry, model
         del model
     assert best is not None and best[0].settings is not None
-    table = _table(entries, next(map(keys_of, outcomes.columns.values()), None))
+    table = _table(entries, next(map(keys_of, outcomes.columns.values()), outcomes.groups))
     if test is not None or not refits:
         return table, best[1]
     name, settings, best = best[0].name, best[0].settings, None

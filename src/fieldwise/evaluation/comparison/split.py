@@ -54,7 +54,7 @@ def target_of(data: Labelled, settings: Settings) -> Target:
 
 def split(data: Labelled, target: Target, settings: Settings) -> tuple[Labelled, Labelled]:
     """The rows to train on, and a fifth held out: at random, or the latest, or whole groups, as the settings say."""
-    rule = Split(settings, SHARE)
+    rule = Split(settings, SHARE, data.group)
     for batch, _ in _with_targets(data, rule.columns):
         rule.observe(batch)
     marks = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 
 import numpy as np
 
@@ -77,15 +77,19 @@ class Survey:
 
 
 def importances(explainer: Explainer, rows: Rows, n_threads: int = 1) -> np.ndarray:
-    """The mean size of each column's contribution. Crosses, which come last, are shared among their columns."""
+    """The mean size of each column's contribution, to any class. Crosses are shared among their columns."""
     columns = explainer.columns
     totals = np.zeros(len(columns.names) + 2)  # with places for what a sparse row lacks, and for padding
-    for parts in explainer.method.parts(rows, n_threads):
+    for parts in chain.from_iterable(method.parts(rows, n_threads) for method in explainer.methods):
         amounts = parts.amounts
         if columns.crossed and amounts.shape[1] == len(columns.names):  # A deep model's are shared already.
             amounts = columns.without_crosses(amounts)
         np.add.at(totals, parts.columns[:, : amounts.shape[1]], np.abs(amounts))
-    return totals[: len(columns.names) - len(columns.crossed)] * abs(explainer.scale) / len(rows)
+    return (
+        totals[: len(columns.names) - len(columns.crossed)]
+        * abs(explainer.scale)
+        / (len(rows) * len(explainer.methods))
+    )
 
 
 def _mixed(encoder: Encoder, columns: Columns, base: Rows, other: Rows, swapped: tuple[int, ...]) -> Rows:
@@ -113,7 +117,10 @@ def interactions(explainer: Explainer, rows: Rows, chosen: np.ndarray, n_threads
 
     def score(*swapped: int) -> np.ndarray:
         mixed = _mixed(model.encoder, explainer.columns, rows, other, swapped)
-        return explainer.scale * mean_of_draws(model.scorer.score(mixed, n_threads))
+        scores = explainer.scale * model.scorer.score(mixed, n_threads)
+        return (
+            mean_of_draws(scores) if model.n_outputs == 1 else scores - scores.mean(0)
+        )  # Only gaps between classes count.
 
     plain, alone = score(), [score(column) for column in chosen]
     strengths = np.zeros((len(chosen), len(chosen)))

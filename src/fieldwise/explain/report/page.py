@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from fieldwise._version import __version__
 from fieldwise.errors import needing, printable
+from fieldwise.evaluation.metrics import calibration_curve, confusion
 from fieldwise.evaluation.outcomes import Outcomes
 from fieldwise.explain.explainer import ByGradients, Explainer
 from fieldwise.explain.report import plots
@@ -18,6 +19,7 @@ from fieldwise.explain.report.measures import Survey, importances, interactions
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
 from fieldwise.objectives import Objective
+from fieldwise.objectives.queries import Queries
 from fieldwise.recommend.evaluation import evaluate_ranker
 
 with needing("report"):
@@ -34,6 +36,18 @@ _METRICS = {
     "rmse": ("RMSE", "lower is better"),
     "mae": ("MAE", "lower is better"),
     "r2": ("R²", "a constant scores 0"),
+    "deviance": ("Deviance", "lower is better"),
+    "pinball": ("Pinball loss", "lower is better"),
+    "coverage": ("Coverage", "targets at or below the prediction"),
+    "accuracy": ("Accuracy", "the most probable class is right"),
+    "macro_f1": ("Macro F1", "each class counts the same"),
+    "top_k_accuracy": ("Top-k accuracy", "the class is among the first {top}"),
+    "ndcg_loss": (f"1 − NDCG@{TOP}", "lower is better"),
+    "ndcg": (f"NDCG@{TOP}", "1 is the best order"),
+    "map": ("MAP", "mean average precision"),
+    "mrr": ("MRR", "1 ÷ the rank of the first relevant row"),
+}
+_RANKER_METRICS = {
     "ndcg": (f"NDCG@{TOP}", "popularity scores {popularity_ndcg:#.4g}"),
     "recall": (f"Recall@{TOP}", "popularity scores {popularity_recall:#.4g}"),
     "mrr": (f"MRR@{TOP}", "popularity scores {popularity_mrr:#.4g}"),
@@ -64,7 +78,37 @@ def _learning(model: Model) -> Panel:
     return Panel("Learning curve", f"After each epoch, as recorded in training.{refit}", image)
 
 
-def _quality(outcomes: Outcomes, metrics: dict[str, Any]) -> Iterator[Panel]:
+def _quality_of_classes(outcomes: Outcomes, labels: list[str]) -> Iterator[Panel]:
+    counts = confusion(outcomes.predictions, outcomes.targets, outcomes.weights)
+    shown = np.sort(np.argsort(-counts.sum(1), kind="stable")[:MOST_IN_HEAT_MAP])
+    shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1e-300))[np.ix_(shown, shown)]
+    caption = f"What each class's rows are predicted to be.{_of_largest(len(shown), len(labels))}"
+    yield Panel("Confusion", caption, plots.confusion([labels[number] for number in shown], shares))
+    is_right = 1.0 * (outcomes.predictions.argmax(1) == outcomes.targets)
+    of_best = replace(outcomes, predictions=outcomes.predictions.max(1), targets=is_right)
+    yield Panel(
+        "Calibration", "How often the most probable class is right, by its probability.", plots.calibration(of_best)
+    )
+
+
+def _quality(model: Model, outcomes: Outcomes, metrics: dict[str, Any]) -> Iterator[Panel]:
+    if model.n_outputs > 1:
+        yield from _quality_of_classes(outcomes, list(map(str, model.target.labels)))
+        return
+    if model.objective.needs_groups:
+        queries = Queries.of(outcomes.predictions, outcomes.observed)
+        depths = {f"NDCG@{top}": queries.mean(queries.ndcg(top)) or 0.0 for top in (1, 3, 5, 10, 20)}
+        caption = "Over the queries that have a relevant row."
+        yield Panel("Ranking", caption, plots.bars(list(depths), list(depths.values()), "NDCG", ".3f"))
+        return
+    if "coverage" in metrics:
+        is_covered = 1.0 * (outcomes.targets <= outcomes.predictions)
+        predicted, covered, _ = calibration_curve(outcomes.predictions, is_covered, outcomes.weights)
+        caption = "The share of targets at or below the prediction, for each tenth of the predictions."
+        yield Panel(
+            "Coverage", caption, plots.bars([f"{value:.4g}" for value in predicted], list(covered), "coverage", ".1%")
+        )
+        return
     if "auc" not in metrics:
         yield Panel("Errors", "The outer bars also hold the largest 0.5% of errors.", plots.errors(outcomes))
     elif metrics["auc"] is None:
@@ -82,7 +126,7 @@ def _of_largest(n_shown: int, n_columns: int) -> str:
 def _importance(explainer: Explainer, sizes: dict[str, float], n_rows: int, units: str) -> Panel:
     what = (
         "contribution"
-        if isinstance(explainer.method, ByGradients) or explainer.model.background is None
+        if isinstance(explainer.methods[0], ByGradients) or explainer.model.background is None
         else "Shapley value"
     )
     names, values = list(sizes)[:MOST_BARS], list(sizes.values())[:MOST_BARS]
@@ -111,7 +155,7 @@ def report(model: Model, data: Any, model_name: str, data_name: str, n_threads: 
     if isinstance(data, Labelled):
         outcomes = Outcomes.of(model, data, (), n_threads)
         metrics, batches = outcomes.metrics(model.objective), data.batches(model.encoder.sources)
-        panels += _quality(outcomes, metrics)
+        panels += _quality(model, outcomes, metrics)
     else:
         metrics, batches = evaluate_ranker(model, data, TOP, n_threads), model.batches(data)
     survey = Survey.of(model, batches, n_threads)
@@ -128,7 +172,9 @@ def report(model: Model, data: Any, model_name: str, data_name: str, n_threads: 
     ]
     names = list(ranked | survey.unseen)
     own_loss = model.objective.loss_metric
-    described = _METRICS | {own_loss: _METRICS.get(own_loss, (own_loss, "lower is better"))}
+    described = (_RANKER_METRICS if model.target.task == "ranking" else _METRICS) | {
+        own_loss: _METRICS.get(own_loss, (own_loss, "lower is better"))
+    }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=printable)
     return environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8")).render(
         model=model,

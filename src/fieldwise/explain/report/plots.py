@@ -130,10 +130,18 @@ def bars(axes: Axes, names: Sequence[str], values: Sequence[float], label: str, 
 
 @_plot
 def heat_map(axes: Axes, names: Sequence[str], strengths: np.ndarray) -> None:
+    _matrix(axes, names, np.ma.masked_where(np.eye(len(names), dtype=bool), strengths))
+
+
+@_plot
+def confusion(axes: Axes, labels: Sequence[str], shares: np.ndarray) -> None:
+    _matrix(axes, labels, shares)
+    axes.set(xlabel="most probable class", ylabel="true class")
+
+
+def _matrix(axes: Axes, names: Sequence[str], values: np.ndarray) -> None:
     colors = matplotlib.colormaps["Blues"].with_extremes(bad="#e9ebee")
-    mesh = axes.pcolormesh(
-        np.ma.masked_where(np.eye(len(names), dtype=bool), strengths), cmap=colors, vmin=0, edgecolors="white", lw=0.5
-    )
+    mesh = axes.pcolormesh(values, cmap=colors, vmin=0, edgecolors="white", lw=0.5)
     places, size = np.arange(len(names)) + 0.5, 10 if len(names) <= 8 else 8
     axes.set_xticks(places, _labels(names), rotation=45, ha="right", rotation_mode="anchor", fontsize=size)
     axes.set_yticks(places, _labels(names), fontsize=size)

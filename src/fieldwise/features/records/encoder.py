@@ -210,6 +210,7 @@ def for_records(encoder: Encoder) -> RecordEncoder:
     """Built on first use, and kept as long as `encoder`, which must have finished learning."""
     built = _BUILT.get(encoder)
     if built is None:
-        lexicon = Lexicon([*encoder.coders, *encoder.pairs])
-        built = _BUILT[encoder] = RecordEncoder(encoder.coders, encoder.pairs, encoder.starts(), lexicon)
+        coders = [coder for coder in encoder.coders if coder not in encoder.training_only]
+        lexicon = Lexicon([*coders, *encoder.pairs])
+        built = _BUILT[encoder] = RecordEncoder(coders, encoder.pairs, encoder.starts(), lexicon)
     return built

@@ -229,8 +229,9 @@ def _obstacle(coder: Coder, text_names: set[str]) -> str | None:
 
 
 def encode_columns(graph: Graph, encoder: Encoder) -> ByField:
-    text_names = {name for coder in encoder.coders for name in _read_as_text(coder)}
-    if refused := [f"{quoted(coder.name)} {why}" for coder in encoder.coders if (why := _obstacle(coder, text_names))]:
+    read = [coder for coder in encoder.coders if coder not in encoder.training_only]
+    text_names = {name for coder in read for name in _read_as_text(coder)}
+    if refused := [f"{quoted(coder.name)} {why}" for coder in read if (why := _obstacle(coder, text_names))]:
         raise FieldwiseError(f"The model cannot be exported to ONNX. Column {'. Column '.join(refused)}.")
     columns, starts = Columns(graph, encoder.sources, text_names), encoder.starts()
     fields: dict[str, Entries] = {}
@@ -239,8 +240,11 @@ def encode_columns(graph: Graph, encoder: Encoder) -> ByField:
         # An owner without features has only padding, which must still point at some feature.
         return Entries(entries.features + (starts[owner.name][0] if owner.size else 0), entries.values)
 
-    for coder in encoder.coders:
+    for coder in read:
         parts = _CODERS[type(coder)](coder, columns)
         fields |= {name: placed(part, coder.owner) for name, part in zip(coder.field_names, parts, strict=True)}
+    some = next(iter(fields.values()))
+    padding = Entries(some.features.filled(0), some.values.filled(0.0))  # for the columns of training alone
+    fields = {name: fields.get(name, padding) for coder in encoder.coders for name in coder.field_names}
     crosses = [placed(_cross(pair, *(fields[name] for name in pair.kind.fields)), pair) for pair in encoder.pairs]
     return ByField([*fields.values(), *crosses])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partialmethod
@@ -132,11 +133,23 @@ class Graph:
                 "Train it with fewer factors, or a higher min_count on the largest columns."
             )
 
-    def input(self, name: str, dtype: Any, shape: Sequence[str] = ("rows",)) -> Tensor:
+    def input(self, name: str, dtype: Any, shape: Sequence[str | int] = ("rows",)) -> Tensor:
         if not name or name == OUTPUT or name.startswith(_OWN):
             raise FieldwiseError(f"An ONNX input cannot be named {quoted(name)}. Rename the column, and train again.")
         self.model.graph.input.append(helper.make_tensor_value_info(name, _type_of(dtype), shape))
         return Tensor(self, name)
+
+    def numbers(self, name: str, shape: Sequence[str | int]) -> Tensor:
+        """Gives the input of doubles with that name, which it adds unless it is there."""
+        for known in self.model.graph.input:
+            if known.name == name:
+                if known.type.tensor_type.elem_type == _type_of(str):
+                    raise FieldwiseError(
+                        f"{quoted(name)} is read both as text and as numbers, which one ONNX input cannot be. "
+                        "Copy the column, and train again."
+                    )
+                return Tensor(self, name).to(float)
+        return self.input(name, float, shape)
 
     def constant(self, value: Any) -> Tensor:
         if isinstance(value, Tensor):
@@ -181,8 +194,13 @@ class Graph:
         n_bad = bad.to(np.int64).flat().sum(0, keep=True)
         self._zero = self._zero.apply("Gather", n_bad, name=f"{message} ({self._name()})")
 
-    def finish(self, prediction: Tensor) -> onnx.ModelProto:
+    def finish(self, prediction: Tensor, classes: list[Any] | None = None) -> onnx.ModelProto:
+        """With `classes`, the prediction has a probability for each, and the metadata lists them as JSON."""
+        if classes:
+            helper.set_model_props(self.model, {"classes": json.dumps(classes)})
         self.model.graph.node.append(helper.make_node("Add", [prediction.name, self._zero.name], [OUTPUT]))
         _drop_unused(self.model.graph)
-        self.model.graph.output.append(helper.make_tensor_value_info(OUTPUT, _type_of(float), ["rows"]))
+        self.model.graph.output.append(
+            helper.make_tensor_value_info(OUTPUT, _type_of(float), ["rows", len(classes)] if classes else ["rows"])
+        )
         return self.model

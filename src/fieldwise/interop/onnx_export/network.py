@@ -15,7 +15,7 @@ from fieldwise.models.network import NetworkScorer
 with needing("deep"):
     import torch
 
-    from fieldwise.networks.embedding import Fields
+    from fieldwise.networks.embedding import Fields, sum_of_triples
 with needing("onnx"):
     import onnxscript  # noqa: F401  PyTorch's exporter needs it
 
@@ -25,8 +25,10 @@ class _Layers(torch.nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, linear: torch.Tensor, vectors: torch.Tensor, within: torch.Tensor) -> torch.Tensor:
-        return self.network(Fields(linear, vectors, within))
+    def forward(
+        self, linear: torch.Tensor, vectors: torch.Tensor, within: torch.Tensor, triples: torch.Tensor
+    ) -> torch.Tensor:
+        return self.network(Fields(linear, vectors, within, triples))
 
 
 @contextmanager
@@ -69,14 +71,27 @@ def _attended(scorer: NetworkScorer, rows: ByField, table: Tensor) -> ByField:
 
 
 def network_score(graph: Graph, scorer: NetworkScorer, rows: Encoded) -> Tensor:
-    shape, weights, table = scorer.architecture, graph.constant(scorer.weights[:, None]), graph.constant(scorer.vectors)
-    linear = rows.sum_by_field(lambda entries: entries.times(weights)).sum(2)
+    shape, weights, table = (
+        scorer.architecture,
+        graph.constant(scorer.weights.reshape(-1, scorer.n_outputs)),
+        graph.constant(scorer.vectors),
+    )
+    linear = rows.sum_by_field(lambda entries: entries.times(weights))
     embedded = _attended(scorer, rows, table) if isinstance(rows, ByField) else rows
     vectors = embedded.sum_by_field(lambda entries: entries.times(table))
-    within = (vectors.squared() - embedded.sum_by_field(lambda entries: entries.times(table).squared())) * 0.5
+    squares = embedded.sum_by_field(lambda entries: entries.times(table).squared())
+    within = triples = (vectors.squared() - squares) * 0.5  # A network that has no use for the triples ignores them.
+    if scorer.network.body.has_triples:
+        triples = sum_of_triples(
+            vectors, squares, embedded.sum_by_field(lambda entries: entries.times(table).apply("Pow", 3.0))
+        )
     per_field = shape.n_embedded, shape.n_factors
     try:
-        return _call(_Layers(scorer.network), (linear, (shape.n_fields,)), (vectors, per_field), (within, per_field))
+        return _call(
+            _Layers(scorer.network),
+            (linear, (shape.n_fields, shape.n_outputs)),
+            *((part, per_field) for part in (vectors, within, triples)),
+        )
     except torch.onnx.OnnxExporterError as error:
         raise FieldwiseError(
             f"PyTorch cannot export the network {quoted(shape.class_name or shape.name)}. Write its forward so that "

@@ -20,11 +20,11 @@ import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.sgd.field_blocks import by_strip, load_square, off_diagonal, side, store_square, transposed
-from fieldwise.kernels.sgd.losses import loss_gradient
 from fieldwise.kernels.sgd.updates import (
     WEIGHT,
     Step,
     TrainingRows,
+    batch_gradients,
     prefetch_rows,
     step_bias,
     step_size,
@@ -306,6 +306,8 @@ def train(
     numbers: np.ndarray,
     floats: np.ndarray,
     mean_squares: np.ndarray,
+    outputs: np.ndarray,
+    query: Any,
     arrivals: np.ndarray,
     thread: int,
 ) -> None:
@@ -315,17 +317,18 @@ def train(
     `partials` has shape (2 · all tiles, batch): batches use its halves in turn, so one barrier is enough.
     This thread has its own `bias`, `mean_squares` (batch, its tiles), and `numbers` and `floats`
     (6, a group's slots + 8). `rows.features` is no shorter than the number of fields.
+    `batch_gradients` describes `outputs` and `query`.
     """
     cuts, order, n_rows, n_tiles = rows.cuts, address(rows.order, 0), len(rows.order), len(partials) // 2
     feature, value, bounds = address(rows.features, 0), address(rows.values, 0), tables.bounds
     (n_groups, _, length), last = tables.table.shape, len(rows.features) - bounds[-1]
     left_numbers, left_floats, right_numbers, right_floats = numbers[:3], floats[:3], numbers[3:], floats[3:]
-    for batch, start in enumerate(range(0, n_rows, step.batch)):
-        stop = min(start + step.batch, n_rows)
+    for batch in range(len(rows.batch_starts) - 1):
+        start, stop = rows.batch_starts[batch], rows.batch_starts[batch + 1]
         half = batch % 2 * n_tiles
         for i in range(start, stop):
             cut = address(cuts, order[i])
-            prefetch_rows(rows, i + step.batch, 0, n_groups)
+            prefetch_rows(rows, i + stop - start, 0, n_groups)
             for tile in range(len(tiles)):
                 a, b = tiles[tile, 0], tiles[tile, 1]
                 left = right = _gather(rows, cut, a, b, tables, side(lanes), left_numbers, left_floats)
@@ -342,16 +345,17 @@ def train(
 
         barrier(arrivals, thread, batch + 1)
 
-        batch_bias = bias[WEIGHT]
-        for i in range(start, stop):
-            row_score, weight, cut = batch_bias, rows.weights[order[i]], address(cuts, order[i])
+        for i in range(stop - start):
+            row_score = bias[WEIGHT]
             for tile in range(n_tiles):
-                row_score += partials[half + tile, i - start]
-            gradient = loss_gradient(step.loss, row_score, rows.targets[order[i]], weight)
+                row_score += partials[half + tile, i]
+            outputs[0, i] = row_score
+        batch_gradients(rows, step, start, stop, outputs, query, thread)
+
+        for i in range(start, stop):
+            gradient, weight, cut = outputs[1, i - start], rows.weights[order[i]], address(cuts, order[i])
             step_bias(address(bias, 0), gradient, step)
-            if thread == 0:
-                rows.scores[i] = row_score
-            ahead = address(cuts, order[min(i + step.batch, n_rows - 1)])
+            ahead = address(cuts, order[min(i + stop - start, n_rows - 1)])
             for tile in range(len(tiles)):
                 a, b = tiles[tile, 0], tiles[tile, 1]
                 growth = step.adaptive * gradient * gradient * mean_squares[i - start, tile]

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
-from fieldwise.kernels.sgd.losses import loss_gradient
 from fieldwise.kernels.sgd.updates import (
     DECAY,
     FACTOR_ACCUMULATOR,
@@ -21,6 +20,7 @@ from fieldwise.kernels.sgd.updates import (
     WEIGHT_ACCUMULATOR,
     Step,
     TrainingRows,
+    batch_gradients,
     prefetch_rows,
     step_bias,
     step_size,
@@ -135,6 +135,8 @@ def train(
     partials: np.ndarray,
     totals: np.ndarray,
     sizes: np.ndarray,
+    outputs: np.ndarray,
+    query: Any,
     arrivals: np.ndarray,
     thread: int,
 ) -> None:
@@ -142,7 +144,7 @@ def train(
 
     `partials` has shape (2 · groups, batch · (k + 2)): for each row a group's s, linear term and pair term. Batches use
     its halves in turn, so one barrier is enough. This thread has its own `bias`, `sizes` (5 · RUN) and `totals`
-    (batch, k + 4): for each row its s, score, mean |t|² and gradient.
+    (batch, k + 4): for each row its s and mean |t|². `batch_gradients` describes its `outputs` and `query`.
     """
     cuts, order = rows.cuts, address(rows.order, 0)
     k, n_groups, n_rows = width(lanes), cuts.shape[1] - 1, len(rows.order)
@@ -150,8 +152,8 @@ def train(
     dropout, mask = address(rows.dropout, 0), len(rows.dropout) - 1
     vectors, scalar = address(factors, 0), address(scalars, 0)
     keep, move, _, weight_keep, weight_move = _columns(sizes)
-    for batch, start in enumerate(range(0, n_rows, step.batch)):
-        stop = min(start + step.batch, n_rows)
+    for batch in range(len(rows.batch_starts) - 1):
+        start, stop = rows.batch_starts[batch], rows.batch_starts[batch + 1]
         half = batch % 2 * n_groups
         for i in range(start, stop):
             cut = address(cuts, order[i])
@@ -183,23 +185,19 @@ def train(
             norm, cut, row = total(sums * sums), address(cuts, order[i]), address(totals, i - start)
             norm -= (norm + pairs + pairs) / np.float32(max(cut[n_groups] - cut[0], 1))
             store(row, sums)
-            row[k], row[k + 1] = linear + pairs, max(norm, np.float32(0))
-        for i in range(start, stop):
-            row = address(totals, i - start)
-            row[k + 2] = loss_gradient(step.loss, row[k], rows.targets[order[i]], rows.weights[order[i]])
-            if thread == 0:
-                rows.scores[i] = row[k]
+            outputs[0, i - start], row[k] = linear + pairs, max(norm, np.float32(0))
+        batch_gradients(rows, step, start, stop, outputs, query, thread)
 
         for i in range(start, stop):
-            prefetch_rows(rows, i + step.batch, first_group, end_group)
+            prefetch_rows(rows, i + stop - start, first_group, end_group)
             cut, row = address(cuts, order[i]), address(totals, i - start)
-            gradient = row[k + 2]
+            gradient = outputs[1, i - start]
             step_bias(address(bias, 0), gradient, step)
             row_step = RowStep(
-                gradient, step.adaptive * step.per_factor * gradient * gradient * row[k + 1], rows.weights[order[i]]
+                gradient, step.adaptive * step.per_factor * gradient * gradient * row[k], rows.weights[order[i]]
             )
             # While it steps, this row fetches the parameters of the row one batch ahead.
-            ahead = address(cuts, order[min(i + step.batch, n_rows - 1)])[first_group] - cut[first_group]
+            ahead = address(cuts, order[min(i + stop - start, n_rows - 1)])[first_group] - cut[first_group]
             ahead = min(ahead, len(rows.features) - cut[end_group])
             for first in range(cut[first_group], cut[end_group], RUN):
                 end, sums = min(first + RUN, cut[end_group]), load(row, lanes)

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline
+from fieldwise.kernels.sgd import lambdas
+from fieldwise.kernels.sgd.losses import loss_gradient
 from fieldwise.kernels.simd import address, prefetch
 
 # Columns of the table of scalars, which has a row for each feature.
@@ -29,7 +31,8 @@ class Step(NamedTuple):
     """The settings of the steps."""
 
     loss: int  # its number in losses.py
-    batch: int  # the rows that are scored before any of them steps
+    batch: int  # the most rows that are scored before any of them steps
+    loss_parameter: np.float32
     rate: np.float32
     adaptive: np.float32
     per_factor: np.float32  # 1 / k, without padding
@@ -47,7 +50,9 @@ class TrainingRows(NamedTuple):
     values: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
+    base_scores: np.ndarray  # added to the rows' scores; empty if there are none
     order: np.ndarray
+    batch_starts: np.ndarray  # places in `order`, and then its length. With queries, each batch is one
     dropout: np.ndarray  # entry e is scaled by dropout[e % length] in the pair term; a power of two long
     scores: np.ndarray  # out: the score of row order[i] before its step
 
@@ -65,6 +70,34 @@ def prefetch_rows(rows: TrainingRows, position: int, first_group: int, end_group
     for e in range(cut[first_group], cut[end_group] + 15, 16):
         prefetch(address(rows.features, e))
         prefetch(address(rows.values, e))
+
+
+@inline
+def batch_gradients(
+    rows: TrainingRows, step: Step, start: int, stop: int, outputs: np.ndarray, query: Any, thread: int
+) -> None:
+    """From the scores of a batch in `outputs[0]`, makes the gradients of its weighted losses in `outputs[1]`.
+
+    `query` is a QueryScratch, or None for a loss of single rows: then the code for queries is not even compiled.
+    """
+    order, scores, gradients = address(rows.order, start), address(outputs, 0), address(outputs, 1)
+    for i in range(stop - start if len(rows.base_scores) else 0):
+        scores[i] += rows.base_scores[order[i]]
+    for i in range(stop - start if thread == 0 else 0):
+        rows.scores[start + i] = scores[i]
+    if query is None:
+        for i in range(stop - start):
+            gradient = loss_gradient(step.loss, step.loss_parameter, scores[i], rows.targets[order[i]])
+            gradients[i] = rows.weights[order[i]] * gradient
+    else:
+        weight = 0.0
+        for i in range(stop - start):
+            query.grades[i] = rows.targets[order[i]]
+            weight += rows.weights[order[i]] / (stop - start)
+        grades, curvatures = address(query.grades, 0), address(query.curvatures, 0)
+        lambdas.of_query(scores, grades, stop - start, query.top, gradients, curvatures)
+        for i in range(stop - start):
+            gradients[i] *= weight
 
 
 @inline

@@ -19,6 +19,8 @@ BODIES = {
     "xdeepfm": "xdeepfm.XDeepFM",
     "dcnv2": "dcnv2.DCNv2",
     "finalmlp": "finalmlp.FinalMLP",
+    "fwfm": "fwfm.FwFM",
+    "hofm": "hofm.HOFM",
     "torch-fm": "fm.FM",
     "torch-ffm": "ffm.FFM",
     "custom": "custom.Custom",

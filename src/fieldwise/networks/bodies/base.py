@@ -9,10 +9,12 @@ from fieldwise.networks.embedding import Fields
 
 
 class Body(nn.Module):
-    """Made from an architecture and a dropout rate. `forward` takes Fields to scores (rows,), without the bias."""
+    """Made from an architecture and a dropout rate. `forward` takes Fields to scores (rows, outputs), less the bias."""
 
     has_linear = True  # whether it reads Fields.linear
     has_pairs = False  # whether it reads Fields.within
+    has_triples = False  # whether it reads Fields.triples
+    initial_spread = 0.03  # of a new vector's components
     has_layers = True  # whether `hidden_units` and `batch_norm` apply
     is_factorization = False  # whether the fitted model is saved as an ordinary FM or FFM, which needs no PyTorch
     is_field_aware = False  # whether a feature has a vector for each field

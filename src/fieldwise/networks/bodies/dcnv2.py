@@ -23,8 +23,8 @@ class DCNv2(Body):
             nn.Sequential(nn.Linear(shape.width, rank, bias=False), nn.Linear(rank, shape.width))
             for _ in range(_CROSS_LAYERS)
         )
-        self.output = Output(shape.width)
-        self.mlp = MLP(shape.width, shape.hidden_units, shape.batch_norm, dropout)
+        self.output = Output(shape.width, shape.n_outputs)
+        self.mlp = MLP(shape.width, shape.hidden_units, shape.batch_norm, dropout, shape.n_outputs)
 
     def forward(self, fields: Fields) -> Tensor:
         x = x0 = fields.vectors.flatten(1)

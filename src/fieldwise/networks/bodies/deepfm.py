@@ -5,7 +5,7 @@ from torch import Tensor
 from fieldwise.networks.architecture import Architecture
 from fieldwise.networks.bodies.base import Body, pairs
 from fieldwise.networks.embedding import Fields
-from fieldwise.networks.layers import MLP
+from fieldwise.networks.layers import MLP, Readout
 
 
 class DeepFM(Body):
@@ -15,7 +15,8 @@ class DeepFM(Body):
 
     def __init__(self, shape: Architecture, dropout: float) -> None:
         super().__init__()
-        self.mlp = MLP(shape.width, shape.hidden_units, shape.batch_norm, dropout)
+        self.readout = Readout(shape.n_factors, shape.n_outputs)
+        self.mlp = MLP(shape.width, shape.hidden_units, shape.batch_norm, dropout, shape.n_outputs)
 
     def forward(self, fields: Fields) -> Tensor:
-        return fields.linear.sum(1) + pairs(fields).sum(1) + self.mlp(fields.vectors)
+        return fields.linear.sum(1) + self.readout(pairs(fields)) + self.mlp(fields.vectors)

@@ -5,6 +5,7 @@ from torch import Tensor
 from fieldwise.networks.architecture import Architecture
 from fieldwise.networks.bodies.base import Body, pairs
 from fieldwise.networks.embedding import Fields
+from fieldwise.networks.layers import Readout
 
 
 class FM(Body):
@@ -15,6 +16,7 @@ class FM(Body):
 
     def __init__(self, shape: Architecture, dropout: float) -> None:
         super().__init__()
+        self.readout = Readout(shape.n_factors, shape.n_outputs)
 
     def forward(self, fields: Fields) -> Tensor:
-        return fields.linear.sum(1) + pairs(fields).sum(1)
+        return fields.linear.sum(1) + self.readout(pairs(fields))

@@ -16,7 +16,7 @@ class NFM(Body):
     def __init__(self, shape: Architecture, dropout: float) -> None:
         super().__init__()
         self.norm = nn.BatchNorm1d(shape.n_factors) if shape.batch_norm else nn.Identity()
-        self.mlp = MLP(shape.n_factors, shape.hidden_units, shape.batch_norm, dropout)
+        self.mlp = MLP(shape.n_factors, shape.hidden_units, shape.batch_norm, dropout, shape.n_outputs)
 
     def forward(self, fields: Fields) -> Tensor:
         return fields.linear.sum(1) + self.mlp(self.norm(pairs(fields)))

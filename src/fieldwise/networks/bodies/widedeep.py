@@ -15,7 +15,7 @@ class WideDeep(Body):
 
     def __init__(self, shape: Architecture, dropout: float) -> None:
         super().__init__()
-        self.mlp = MLP(shape.width, shape.hidden_units, shape.batch_norm, dropout)
+        self.mlp = MLP(shape.width, shape.hidden_units, shape.batch_norm, dropout, shape.n_outputs)
 
     def forward(self, fields: Fields) -> Tensor:
         return fields.linear.sum(1) + self.mlp(fields.vectors)

@@ -23,8 +23,8 @@ class XDeepFM(Body):
         super().__init__()
         sizes = pairwise([shape.n_embedded, *_FEATURE_MAPS])
         self.cin = nn.ModuleList(nn.Linear(n_in * shape.n_embedded, n_out, bias=False) for n_in, n_out in sizes)
-        self.output = Output(sum(_FEATURE_MAPS))
-        self.mlp = MLP(shape.width, shape.hidden_units, shape.batch_norm, dropout)
+        self.output = Output(sum(_FEATURE_MAPS), shape.n_outputs)
+        self.mlp = MLP(shape.width, shape.hidden_units, shape.batch_norm, dropout, shape.n_outputs)
 
     def forward(self, fields: Fields) -> Tensor:
         x = x0 = fields.vectors.transpose(1, 2).contiguous()  # (rows, k, maps)

@@ -9,12 +9,16 @@ import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.kernels import ragged
+from fieldwise.kernels.sgd.lambdas import starts_of
+from fieldwise.objectives.base import Observed
 from fieldwise.rows import Block, Rows, offsets_of
 
 RESIDENT_BYTES = 2**29  # a data set up to this size is read back once
@@ -27,7 +31,8 @@ _LARGE_CHUNK_ENTRIES = 2**23
 # since the whole history of a user with n rows makes n² entries.
 _FLAT_ENTRIES_PER_ROW = 64
 _BYTES_PER_FLAT_ENTRY = 40  # with the copies that are made on the way
-# A piece is these arrays, and then an int32 index for each block.
+_BUCKETS = 64  # that queries are hashed into, so that each query's rows can be read back together
+# A piece is these arrays, an int32 index for each block, and then any base scores and queries.
 _PER_ROW, _PER_ENTRY = (np.int32, np.float64, np.float64), (np.int32, np.uint16, np.float32)
 _REPEATED = 4, 5  # the fields and the values
 
@@ -37,6 +42,12 @@ class Examples:
     rows: Rows
     targets: np.ndarray
     weights: np.ndarray
+    base_scores: np.ndarray | None = None
+    groups: np.ndarray | None = None  # only for a loss of queries, whose rows no sample or fold may part
+
+    @property
+    def observed(self) -> Observed:
+        return Observed(self.targets, self.weights, self.base_scores, self.groups)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -47,10 +58,10 @@ class Examples:
         return {}
 
     def take(self, rows: np.ndarray) -> Examples:
-        return Examples(self.rows.take(rows), self.targets[rows], self.weights[rows])
+        return Examples(self.rows.take(rows), *self.observed.take(rows))
 
     def slice(self, start: int, stop: int) -> Examples:
-        return Examples(self.rows.slice(start, stop), self.targets[start:stop], self.weights[start:stop])
+        return Examples(self.rows.slice(start, stop), *self.observed.take(np.s_[start:stop]))
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,7 @@ class Piece:
     n_entries: int
     n_flat_entries: int
     period: int = 0  # if set, every row has this many entries, with the fields and values that are stored for the first
+    bucket: int | None = None  # of its queries
 
 
 class Store:
@@ -69,6 +81,7 @@ class Store:
         self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
         self._end = 0
         self._blocks: tuple[Block, ...] = ()
+        self._extras: dict[str, np.ndarray] = {}  # an empty array like each that the examples have
         self.digest = xxhash.xxh3_128()
         self.rescale: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] = lambda *same: same
 
@@ -77,6 +90,18 @@ class Store:
 
     def write(self, examples: Examples) -> list[Piece]:
         self._blocks = examples.rows.blocks
+        extras = {"base_scores": examples.base_scores, "groups": examples.groups}
+        self._extras = {name: array[:0].copy() for name, array in extras.items() if array is not None}
+        if examples.groups is None:
+            return self._write_pieces(examples)
+        buckets = examples.groups % np.uint64(_BUCKETS)
+        return [
+            replace(piece, bucket=bucket)
+            for bucket in np.unique(buckets).tolist()
+            for piece in self._write_pieces(examples.take(np.flatnonzero(buckets == bucket)))
+        ]
+
+    def _write_pieces(self, examples: Examples) -> list[Piece]:
         return [self._write(examples.slice(*span)) for span in replace(examples.rows, blocks=()).spans(_PIECE_ENTRIES)]
 
     def _write(self, examples: Examples) -> Piece:
@@ -87,7 +112,7 @@ class Store:
         piece = Piece(self._end, len(rows), len(rows.features), int(rows.flat_lengths().sum()), period)
         stored = np.s_[: period or None]
         arrays = [lengths, examples.targets, examples.weights, rows.features, rows.fields[stored], rows.values[stored]]
-        arrays += [block.index for block in rows.blocks]
+        arrays += [block.index for block in rows.blocks] + [getattr(examples, name).ravel() for name in self._extras]
         try:
             self._file.seek(self._end)
             for array, dtype in zip(arrays, self._dtypes(), strict=True):
@@ -99,11 +124,17 @@ class Store:
             ) from None
         return piece
 
-    def _dtypes(self) -> tuple[type, ...]:
-        return (*_PER_ROW, *_PER_ENTRY, *[np.int32] * len(self._blocks))
+    def _dtypes(self) -> list[Any]:
+        return [
+            *_PER_ROW,
+            *_PER_ENTRY,
+            *[np.int32] * len(self._blocks),
+            *(like.dtype for like in self._extras.values()),
+        ]
 
     def read(self, pieces: Sequence[Piece]) -> Examples:
-        sizes = np.array([[p.n_rows] * 3 + [p.n_entries] * 3 + [p.n_rows] * len(self._blocks) for p in pieces])
+        widths = [1] * len(self._blocks) + [prod(like.shape[1:]) for like in self._extras.values()]
+        sizes = np.array([[p.n_rows] * 3 + [p.n_entries] * 3 + [p.n_rows * width for width in widths] for p in pieces])
         ends = np.cumsum(sizes, 0)
         arrays = [np.empty(size, dtype) for size, dtype in zip(ends[-1], self._dtypes(), strict=True)]
         for piece, piece_sizes, piece_ends in zip(pieces, sizes, ends, strict=True):
@@ -114,10 +145,33 @@ class Store:
                 )
                 self._file.readinto(copies[0].data)
                 copies[1:] = copies[0]
-        lengths, targets, weights, features, fields, values, *indices = arrays
+        lengths, targets, weights, features, fields, values, *rest = arrays
+        indices, flat_extras = rest[: len(self._blocks)], rest[len(self._blocks) :]
+        extras = {
+            name: flat.reshape(-1, *like.shape[1:])
+            for (name, like), flat in zip(self._extras.items(), flat_extras, strict=True)
+        }
         blocks = tuple(replace(block, index=index) for block, index in zip(self._blocks, indices, strict=True))
         targets, weights = (array.astype(np.float32) for array in self.rescale(targets, weights))
-        return Examples(Rows(offsets_of(lengths), features, fields, values, blocks), targets, weights)
+        return Examples(Rows(offsets_of(lengths), features, fields, values, blocks), targets, weights, **extras)
+
+
+def random_order(n_rows: int, groups: np.ndarray | None, rng: np.random.Generator, run: int = 1) -> np.ndarray:
+    """Shuffles whole queries, or else runs of that many rows."""
+    if groups is not None:
+        keys, queries = np.unique_inverse(groups)
+        return np.argsort(rng.permutation(len(keys))[queries], kind="stable")
+    order = (rng.permutation(-(-n_rows // run))[:, None] * run + np.arange(run)).ravel()
+    return order[order < n_rows]
+
+
+def split_whole(order: np.ndarray, n_parts: int, groups: np.ndarray | None) -> list[np.ndarray]:
+    """Cuts an order of rows into about `n_parts` of nearly equal sizes, and never inside a query."""
+    if groups is None:
+        return np.array_split(order, n_parts)
+    starts = starts_of(groups[order])
+    cuts = np.unique(starts[np.searchsorted(starts, np.linspace(0, len(order), n_parts + 1))])
+    return np.split(order, cuts[1:-1])
 
 
 class Dataset:
@@ -150,36 +204,44 @@ class Dataset:
     def release(self) -> None:
         vars(self).pop("whole", None)
 
+    def _units(self) -> list[list[Piece]]:
+        """Gives the pieces in the groups that must be read together: each alone, or else those of a bucket."""
+        units: dict[int, list[Piece]] = {}
+        for number, piece in enumerate(self.pieces):
+            units.setdefault(number if piece.bucket is None else piece.bucket, []).append(piece)
+        return list(units.values())
+
     def sample(self, n_rows: int, rng: np.random.Generator) -> Dataset:
-        """About `n_rows` of the rows, as whole pieces."""
+        """About `n_rows` of the rows, as whole pieces and whole queries."""
         if len(self.pieces) == 1:  # as for rows that are only in memory
             return self
-        n_pieces = int(np.ceil(len(self.pieces) * n_rows / self.n_rows))
-        return Dataset(self.store, [self.pieces[i] for i in rng.permutation(len(self.pieces))[:n_pieces]])
+        units = self._units()
+        chosen = rng.permutation(len(units))[: int(np.ceil(len(units) * n_rows / self.n_rows))]
+        return Dataset(self.store, [piece for i in chosen for piece in units[i]])
 
     def chunks(self, rng: np.random.Generator | None = None) -> Iterator[Examples]:
-        """Every row once. With `rng`, each chunk of a large data set is a random choice of its pieces."""
+        """Every row once, and each query in one chunk. With `rng`, each chunk of a large data set is a random part."""
         if self.n_bytes <= RESIDENT_BYTES:
             yield self.whole
             return
-        order = np.arange(len(self.pieces)) if rng is None else rng.permutation(len(self.pieces))
+        units = self._units()
+        order = np.arange(len(units)) if rng is None else rng.permutation(len(units))
         for chosen in np.array_split(order, min(-(-self.n_bytes // BUFFER_BYTES), len(order))):
-            yield self.store.read([self.pieces[i] for i in chosen])
+            yield self.store.read([piece for i in chosen for piece in units[i]])
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
-        """Chunks without blocks, each with the order in which to visit its rows."""
+        """Chunks without blocks, each with the order in which to visit its rows. A query's rows follow each other."""
         for chunk in self.chunks(rng):
             if chunk.rows.blocks:
                 affordable = max(_FLAT_ENTRIES_PER_ROW * len(chunk), _PIECE_ENTRIES)
                 part_entries = min(affordable, BUFFER_BYTES // _BYTES_PER_FLAT_ENTRY)
                 n_parts = min(int(chunk.rows.flat_lengths().sum()) // part_entries + 1, len(chunk))
-                for rows in np.array_split(rng.permutation(len(chunk)), n_parts):
+                for rows in split_whole(random_order(len(chunk), chunk.groups, rng), n_parts, chunk.groups):
                     part = chunk.take(rows)
                     yield replace(part, rows=part.rows.flat()), np.arange(len(part))
             else:
                 run = _RUN if len(chunk.rows.features) > _LARGE_CHUNK_ENTRIES else 1
-                order = (rng.permutation(-(-len(chunk) // run))[:, None] * run + np.arange(run)).ravel()
-                yield chunk, order[order < len(chunk)]
+                yield chunk, random_order(len(chunk), chunk.groups, rng, run)
 
     def counts(self, n_features: int, n_fields: int) -> np.ndarray:
         """For each feature, the total weight of the rows that have it."""

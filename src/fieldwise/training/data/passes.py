@@ -9,12 +9,14 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError, listed, warn
 from fieldwise.features.encoder import CrossChoice, Encoder
+from fieldwise.features.label_survey import LabelSurvey
 from fieldwise.features.labelled import Labelled
-from fieldwise.features.target import LabelSurvey, Target
+from fieldwise.features.target import Target
 from fieldwise.objectives import Binary
 from fieldwise.tables.table import Batch
 from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
 from fieldwise.training.data.problem import Problem
+from fieldwise.training.data.roles import outcomes_to_learn
 from fieldwise.training.data.scaling import Totals
 from fieldwise.training.data.splits import Split
 from fieldwise.training.progress import QUIET, Progress
@@ -96,11 +98,13 @@ class Passes:
         kept: list[Piece] = []
         held_out: list[Piece] = []
         totals, rng = Totals(), settings.random(Stream.SHUFFLE)
-        for batch in data.batches([*encoder.sources, *(split.columns if split else ())]):
-            examples = Examples(encoder.encode(batch, settings.n_threads), *data.outcomes(batch, target))
+        for batch in data.batches([*encoder.training_sources, *(split.columns if split else ())]):
+            examples = Examples(
+                encoder.encode(batch, settings.n_threads, is_training=True), *outcomes_to_learn(data, batch, target)
+            )
             has_weight = examples.weights > 0
             n_trials = batch.cells(data.trials).numbers()[has_weight].sum() if data.trials else has_weight.sum()
-            totals += Totals.of(examples.targets, examples.weights, float(n_trials))
+            totals += Totals.of(examples.observed, float(n_trials), target.objective.n_outputs)
             is_held = split.held_out(batch, examples.targets * has_weight) if split else np.zeros(len(batch), bool)
             kept += store.write(examples.take(rng.permutation(np.flatnonzero(has_weight & ~is_held))))
             held_out += store.write(examples.take(rng.permutation(np.flatnonzero(has_weight & is_held))))
@@ -119,12 +123,14 @@ class Passes:
     ) -> Problem:
         """Makes both passes with a new encoder. Unless the `target` is given, its labels come from the data."""
         target = target_of_trials(data, settings) or target
-        survey, split = survey_of(data, settings), Split(settings) if valid is None else None
+        survey, split = survey_of(data, settings), Split(settings, group=data.group) if valid is None else None
         observers = [observer for observer in (split, None if target else survey) if observer]
         n_rows = self.learn(encoder, data, observers, settings, default_crosses).n_rows
         target = data.naming(target or survey.target(settings.positive))
         if not target.labels and (settings.class_weight or settings.negative_sampling_rate != 1):
             raise FieldwiseError("class_weight and negative_sampling_rate are for classification. Remove them.")
+        if len(target.labels) > 2 and settings.negative_sampling_rate != 1:
+            raise FieldwiseError(f"negative_sampling_rate is for two labels, not {len(target.labels)}. Remove it.")
         self.progress.columns(encoder)
 
         self.progress.stage("Encoding", n_rows)

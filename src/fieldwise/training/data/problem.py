@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.target import Target
 from fieldwise.objectives import Objective
+from fieldwise.objectives.base import Observed
 from fieldwise.objectives.links import Link
 from fieldwise.training.data.dataset import Dataset
 from fieldwise.training.data.scaling import Scaling, Totals
@@ -44,9 +46,28 @@ class Problem:
         return starts if self.only_features is None else np.searchsorted(self.only_features, starts)
 
     @property
-    def mean(self) -> float:
-        """The mean of the targets that solvers see."""
+    def mean(self) -> Any:
+        """The mean of the targets that solvers see, or for several classes each one's share."""
+        if (n_classes := self.objective.n_outputs) > 1:
+            weights = self.scaling(np.arange(n_classes), self.totals.by_class)[1]
+            return weights / weights.sum()
         return float(self.scaling(np.array(self.totals.mean), np.array(1.0))[0])
+
+    @property
+    def has_base_scores(self) -> bool:
+        return self.totals.sample is not None and self.totals.sample.base_scores is not None
+
+    @property
+    def constant(self) -> Any:
+        """The best constant score, or for several classes the best for each. Any base scores are added to it."""
+        sample = self.totals.sample or Observed(np.zeros(1), np.ones(1))
+        targets, weights = self.scaling(sample.targets, sample.weights)
+        return self.objective.constant_score(self.mean, sample._replace(targets=targets, weights=weights))
+
+    def vectorless_features(self) -> np.ndarray:
+        """Lists the features of the columns for training alone, which have a weight and no vector."""
+        features = self.encoder.training_only_features()
+        return features if self.only_features is None else np.flatnonzero(np.isin(self.only_features, features))
 
     def reported(self, mean_loss: float) -> float:
         return self.objective.reported(mean_loss, self.scaling.spread)
@@ -58,4 +79,9 @@ class Problem:
 
     def link(self, name: str, negative_sampling_rate: float) -> Link:
         """Makes the link from a solver's scores to predictions. A negative that was kept stands for 1 / rate."""
-        return Link(name, self.scaling.center + float(np.log(negative_sampling_rate)), self.scaling.spread)
+        center = self.scaling.center + float(np.log(negative_sampling_rate))
+        link = self.objective.scaled_link(name, center, self.scaling.spread)
+        if not self.objective.standardizes or self.target.offset or "offset" in self.target.as_values:
+            return link
+        low, high = self.totals.scale_ends()
+        return replace(link, low=low, high=high)

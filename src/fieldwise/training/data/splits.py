@@ -17,9 +17,11 @@ FEWEST_ROWS = 50  # in a table that can spare some
 class Split:
     """A random tenth of the rows, the latest tenth, or a tenth of the groups. It observes all rows first."""
 
-    def __init__(self, settings: Settings, share: float = SHARE) -> None:
+    def __init__(self, settings: Settings, share: float = SHARE, group: str | None = None) -> None:
+        """The rows of each value of the column `group` stay together, unless the settings name another split."""
         self.share = share
         self.time, self.group = settings.validation_time, settings.validation_group
+        self.group = self.group or (None if self.time else group)
         self.columns = [name for name in (self.time, self.group) if name]
         self._rng, self._salt = (
             settings.random(Stream.SPLIT),

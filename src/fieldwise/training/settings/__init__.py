@@ -27,9 +27,9 @@ from fieldwise.training.settings.declaring import (
 )
 from fieldwise.training.settings.groups import (
     InitSetting,
-    LossSettings,
     NetworkSettings,
     RankingSettings,
+    RegressionSettings,
     SolverSetting,
     SupervisedSettings,
 )
@@ -44,15 +44,15 @@ class Stream(IntEnum):
 
 
 @dataclass(eq=False)
-class Settings(InitSetting, NetworkSettings, RankingSettings, LossSettings, SolverSetting, SupervisedSettings):
+class Settings(InitSetting, NetworkSettings, RankingSettings, RegressionSettings, SolverSetting, SupervisedSettings):
     """All settings as they were given. Never change one in place: use `dataclasses.replace`."""
 
     model: str = setting("fm", TEXT, "The kind of model; by default fm.")
     task: str | None = setting(
         None,
         one_of("classification", "regression", "ranking"),
-        "classification, regression or ranking. By default a target of two values is classification, and other "
-        "numbers are regression.",
+        "classification, regression or ranking. By default a target of two values or of several words is "
+        "classification, and other numbers are regression.",
     )
     positive: Any = setting(
         None, TEXT_OR_OBJECT, "The label whose probability is predicted; by default the later in order."

@@ -166,6 +166,18 @@ class RankingSettings:
 
 
 @dataclass(eq=False, repr=False)
+class RegressionSettings(LossSettings):
+    """The parameters of regressors' losses."""
+
+    power: float = setting(
+        1.5, number(1, 2), "For the tweedie loss: the variance grows with this power of the mean, from 1 to 2."
+    )
+    quantile: float = setting(
+        0.5, number(1e-6, 1 - 1e-6), "For the quantile loss: the share of targets that are to lie below the prediction."
+    )
+
+
+@dataclass(eq=False, repr=False)
 class NetworkSettings:
     """Those of the deep models."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -17,11 +18,11 @@ from fieldwise.models.scorer import Scorer
 from fieldwise.objectives import Objective
 from fieldwise.objectives.links import Link
 from fieldwise.rows import Rows
-from fieldwise.training.data.dataset import Dataset
+from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import Resolved, Settings, names_in
-from fieldwise.training.settings.groups import LossSettings, SolverSetting, SupervisedSettings
+from fieldwise.training.settings import AUTO, Resolved, Settings, names_in
+from fieldwise.training.settings.groups import RegressionSettings, SolverSetting, SupervisedSettings
 
 
 class Diverged(FieldwiseError):
@@ -33,12 +34,22 @@ class Diverged(FieldwiseError):
         )
 
 
-def summed_loss(data: Dataset, objective: Objective, predict: Callable[[Rows], np.ndarray]) -> np.ndarray:
+def predicted(link: str, scores: np.ndarray, base_scores: np.ndarray | None) -> np.ndarray:
+    """Takes a solver's scores, as `Link` takes them, to predictions of the targets as the solver sees them."""
+    return Link(link).predict(scores if base_scores is None else scores + base_scores.T)
+
+
+def predict_constant(objective: Objective, constant: Any, examples: Examples) -> np.ndarray:
+    scores = np.broadcast_to(np.reshape(constant, (-1, 1)), (objective.n_outputs, len(examples)))
+    return predicted(objective.link, scores, examples.base_scores)
+
+
+def summed_loss(data: Dataset, objective: Objective, predict: Callable[[Examples], np.ndarray]) -> np.ndarray:
     """Gives the rows' total loss and their total weight, which can be added across workers."""
     sums = np.zeros(2)
     for chunk in data.chunks():
-        losses = objective.losses(predict(chunk.rows), chunk.targets)
-        sums += (chunk.weights * losses).sum(), chunk.weights.sum(dtype=float)
+        losses, weights = objective.weighted_losses(predict(chunk), chunk.observed)
+        sums += (weights * losses).sum(), weights.sum(dtype=float)
     return sums
 
 
@@ -48,8 +59,9 @@ def mean_loss(*sums: np.ndarray) -> float:
 
 
 def constant_loss(problem: Problem) -> float:
-    """Gives the loss of always predicting the mean: on the validation rows, if there are any."""
-    return mean_loss(summed_loss(problem.valid or problem.train, problem.objective, lambda _: np.array(problem.mean)))
+    """Gives the loss of the best constant score: on the validation rows, if there are any."""
+    predict = partial(predict_constant, problem.objective, problem.constant)
+    return mean_loss(summed_loss(problem.valid or problem.train, problem.objective, predict))
 
 
 @dataclass(frozen=True)
@@ -89,7 +101,7 @@ class Solver(ABC):
     @classmethod
     def applicable(cls, settings: Settings) -> set[str]:
         """Names the settings that it honours. Any other is refused."""
-        return {"model", "task", "positive"} | names_in(SupervisedSettings, SolverSetting, LossSettings)
+        return {"model", "task", "positive"} | names_in(SupervisedSettings, SolverSetting, RegressionSettings)
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -97,6 +109,28 @@ class Solver(ABC):
         applicable = cls.applicable(settings)
         if unfit := [name for name in settings.given() if name not in applicable]:
             raise FieldwiseError(f"{', '.join(unfit)} does not apply to {cls.title(settings)}. Remove it.")
+
+    @classmethod
+    def lacks(cls, settings: Settings, objective: Objective, has_base_scores: bool, has_vectorless: bool) -> str | None:
+        """Names what it cannot fit: the loss, an offset, or columns for training alone. None if it can."""
+        return None
+
+    @classmethod
+    def takes(cls, problem: Problem, settings: Settings) -> bool:
+        return not cls.lacks(settings, problem.objective, problem.has_base_scores, bool(problem.encoder.training_only))
+
+    @classmethod
+    def check_objective(
+        cls, settings: Settings, objective: Objective, has_base_scores: bool = False, has_vectorless: bool = False
+    ) -> None:
+        if what := cls.lacks(settings, objective, has_base_scores, has_vectorless):
+            solver = "ftrl solver, which l1 needs," if settings.solver == AUTO else f"{settings.solver} solver"
+            raise FieldwiseError(f"The {solver} cannot fit {what}. Use the default solver, adagrad, without l1.")
+
+    @classmethod
+    def suited_to(cls, problem: Problem) -> type[Solver]:
+        """Gives the class that fits this problem, where another takes over some objectives."""
+        return cls
 
     @classmethod
     def default_crosses(cls, settings: Settings, encoder: Encoder) -> dict[str, Cross]:
@@ -151,12 +185,12 @@ class Solver(ABC):
     def restore(self, state: dict[str, Any]) -> None: ...
 
     def score(self, rows: Rows) -> np.ndarray:
-        """The current scores, of shape (draws, rows)."""
+        """The current scores, of shape (draws, rows), or for several classes (classes, rows)."""
         return self.scorer().score(rows, self.settings.n_threads)
 
-    def predict(self, rows: Rows) -> np.ndarray:
+    def predict(self, examples: Examples) -> np.ndarray:
         """Current predictions of the targets as the solver sees them."""
-        return Link(self.link).predict(self.score(rows))
+        return predicted(self.link, self.score(examples.rows), examples.base_scores)
 
     def validate(self, valid: Dataset) -> float:
         """The mean loss on held-out rows. Called once after each epoch."""

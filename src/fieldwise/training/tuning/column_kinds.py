@@ -15,7 +15,7 @@ from fieldwise.training.data.dataset import Dataset, Store
 from fieldwise.training.data.passes import Passes
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.settings import Resolved, Settings, names_in
-from fieldwise.training.settings.groups import LossSettings
+from fieldwise.training.settings.groups import RegressionSettings
 from fieldwise.training.tuning.trials import folds_of, trial
 
 _PILOT_CELLS = 1_500_000
@@ -88,7 +88,7 @@ def choose_number_kinds(encoder: Encoder, data: Labelled, given: Settings) -> di
         for name, kind in treatment.items()
     }
     columns = others | {name: kinds.Ignore() if name in treatments[0] else planned[name] for name in numbers} | variants
-    kept = {name: getattr(given, name) for name in ("task", "n_jobs", "random_state", *names_in(LossSettings))}
+    kept = {name: getattr(given, name) for name in ("task", "n_jobs", "random_state", *names_in(RegressionSettings))}
     settings = Settings(**kept, early_stopping=False)
     # A fault in the rows is left for the fit to report. One label alone, as in a sorted file, decides nothing.
     with closing(Store()) as store, suppress(FieldwiseError):

@@ -105,7 +105,11 @@ def choose(problem: Problem, given: Settings, progress: Progress) -> Choice:
         return Choice(chosen)
 
     progress.stage("Choosing settings")
-    offers = (other.challenge(problem, given, _WORK) for other in registry.solver_classes(given))
+    offers = (
+        other.challenge(problem, given, _WORK)
+        for other in registry.solver_classes(given)
+        if other.takes(problem, given)
+    )
     challenge = next(filter(None, offers), None)
     row_work = solver_class.row_work(problem, settings)
     budget = min(_WORK / 4 if challenge else _WORK, _SMALL_TABLE_PASSES / n_rows * row_work)

@@ -67,7 +67,7 @@ def trial(folds: list[Problem], settings: Resolved, to_beat: float = np.inf) -> 
 
     It is dropped as soon as its present pace could not take it below `to_beat` in the epochs that are left.
     """
-    runs = [Run(registry.solver_class(settings)(fold, settings), stops_early=False) for fold in folds]
+    runs = [Run(registry.solver(fold, settings), stops_early=False) for fold in folds]
     losses: list[float] = []
     patience = runs[0].solver.patience or settings.max_epochs
     while len(losses) < settings.max_epochs:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.networks.entries import Entries, TensorRows
-from fieldwise.training.data.dataset import Dataset, Examples
+from fieldwise.training.data.dataset import Dataset, Examples, random_order, split_whole
 from fieldwise.training.settings.declaring import AUTO, is_auto
 
 _BYTES_PER_ENTRY, _BYTES_PER_ROW = 12, 16
@@ -46,6 +46,8 @@ class Batch(NamedTuple):
     entries: Entries
     targets: Tensor
     weights: Tensor
+    base_scores: Tensor | None = None
+    groups: Tensor | None = None  # The loss of queries is worked out on the CPU, so these stay there.
 
 
 class _Chunk:
@@ -53,11 +55,17 @@ class _Chunk:
         self.rows = TensorRows(examples.rows, n_fields, device)
         self.targets = torch.from_numpy(examples.targets).to(device)
         self.weights = torch.from_numpy(examples.weights).to(device)
+        self.base_scores = None if examples.base_scores is None else torch.from_numpy(examples.base_scores).to(device)
+        self.groups = examples.groups
 
     def batches(self, order: np.ndarray, size: int) -> Iterator[Batch]:
-        """Of nearly equal sizes, so that the last is not a noisy few."""
-        for rows in torch.from_numpy(order).to(self.targets.device).tensor_split(-(-len(order) // size)):
-            yield Batch(self.rows.take(rows), self.targets[rows], self.weights[rows])
+        """Of nearly equal sizes, so that the last is not a noisy few, and of whole queries."""
+        parts = split_whole(order, -(-len(order) // size), self.groups)
+        placed = torch.from_numpy(order).to(self.targets.device).split([len(part) for part in parts])
+        for part, rows in zip(parts, placed, strict=True):
+            base_scores = None if self.base_scores is None else self.base_scores[rows]
+            groups = None if self.groups is None else torch.from_numpy(self.groups[part].view(np.int64))
+            yield Batch(self.rows.take(rows), self.targets[rows], self.weights[rows], base_scores, groups)
 
 
 class Feed:
@@ -72,7 +80,7 @@ class Feed:
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Batch]:
         if self.resident:
             for chunk in (self.resident[i] for i in rng.permutation(len(self.resident))):
-                yield from chunk.batches(rng.permutation(len(chunk.targets)), size)
+                yield from chunk.batches(random_order(len(chunk.targets), chunk.groups, rng), size)
         else:
             for examples, order in self.data.shuffled(rng):
                 yield from _Chunk(examples, self.n_fields, self.device).batches(order, size)

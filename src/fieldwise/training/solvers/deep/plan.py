@@ -56,7 +56,8 @@ def check_module_class(module_class: Any) -> None:
             "the class itself, not an instance."
         )
     try:
-        inspect.signature(module_class).bind(1, 1)
+        signature = inspect.signature(module_class)
+        signature.bind(1, 1, **{name: 3 for name in signature.parameters if name == "n_classes"})
     except TypeError:
         raise FieldwiseError(
             f"{module_class.__name__} is made with two numbers. Give it __init__(self, n_fields, n_factors)."
@@ -65,7 +66,9 @@ def check_module_class(module_class: Any) -> None:
 
 def default_crosses(encoder: Encoder) -> dict[str, kinds.Cross]:
     """The pairs of single-valued fields with the fewest combinations, as each of those is seen most often."""
-    sizes = {coder.name: coder.size for coder in encoder.coders if isinstance(coder.kind, _CROSSED_KINDS)}
+    sizes = {
+        coder.name: coder.size for coder in encoder.coders if isinstance(coder.kind, _CROSSED_KINDS) and coder.sources
+    }
     smallest = sorted((name for name in sizes if sizes[name] > 2), key=sizes.__getitem__)[: _MOST_CROSSES + 1]
     pairs = sorted(combinations(smallest, 2), key=lambda pair: sizes[pair[0]] * sizes[pair[1]])[:_MOST_CROSSES]
     taken = {*encoder.field_names, *encoder.starts(), *encoder.left_out}
@@ -131,7 +134,7 @@ def _candidates(encoder: Encoder, settings: Settings) -> list[list[int]]:
     return pairs
 
 
-def architecture(encoder: Encoder, settings: Resolved) -> Architecture:
+def architecture(encoder: Encoder, settings: Resolved, n_outputs: int = 1) -> Architecture:
     body, n_fields = body_class(settings.model), len(encoder.field_names)
     attention = _candidates(encoder, settings) if settings.pooling == "attention" else []
     if settings.pooling == "attention" and not attention:
@@ -145,6 +148,8 @@ def architecture(encoder: Encoder, settings: Resolved) -> Architecture:
         n_embedded=n_fields if body.embeds_crosses else n_fields - len(encoder.pairs),
         n_factors=int(settings.n_factors),
         field_aware=body.is_field_aware,
+        n_outputs=n_outputs,
+        training_only=[encoder.starts()[coder.name][1] for coder in encoder.training_only],
         hidden_units=[int(width) for width in settings.hidden_units],
         batch_norm=bool(settings.batch_norm),
         attention=attention,

@@ -21,7 +21,7 @@ from fieldwise.features.encoder import Encoder
 from fieldwise.features.kinds import Cross
 from fieldwise.limits import require_memory
 from fieldwise.models.model import Model
-from fieldwise.models.network import NetworkScorer, batches_of
+from fieldwise.models.network import NetworkScorer, batches_of, by_output
 from fieldwise.models.scorer import Scorer
 from fieldwise.networks.entries import TensorRows
 from fieldwise.networks.network import Network
@@ -49,6 +49,7 @@ _FEWEST_ROWS_TO_NORMALIZE = 8  # The variance of fewer is mostly noise.
 _STEPS_TO_AVERAGE = 20  # that batch norm's statistics average over
 _LARGEST_SANE_LOSS = 1e4  # A constant's loss is below 1, so a mean beyond this has diverged.
 _STEPS_BETWEEN_CHECKS = 64  # a look at the loss makes the CPU wait for a GPU
+_READOUT = "body.readout.weight"  # each class's weights for the factors, in the bodies that hold an FM or FFM
 
 
 class Gradients(NamedTuple):
@@ -75,7 +76,7 @@ class DeepSolver(Solver):
         if isinstance(old, NetworkScorer):
             self.architecture, self.module_class = old.network.architecture, old.module_class
         else:
-            self.architecture = plan.architecture(problem.encoder, settings)
+            self.architecture = plan.architecture(problem.encoder, settings, problem.objective.n_outputs)
             self.module_class = settings.network
         self.batch_size = settings.batch_size
         self.table_rate = start.optimizer["table_rate"] if start else plan.table_rate(problem)
@@ -106,7 +107,7 @@ class DeepSolver(Solver):
         return self.schedule.patience(self.valid_losses)
 
     def _require_memory(self, n_features: int, n_vectors: int) -> None:
-        n_floats = 8 * n_features + 3 * n_vectors * self.architecture.vector_length
+        n_floats = 8 * n_features * self.architecture.n_outputs + 3 * n_vectors * self.architecture.vector_length
         n_floats += 6 * min(self.batch_size, self.problem.train.n_rows) * self.architecture.width
         if self.module_class is None:
             with torch.device("meta"):
@@ -126,7 +127,8 @@ class DeepSolver(Solver):
             tables.adopt(start, problem.moved)
         elif settings.init is not None:
             tables.copy_fm(problem, settings, counts)
-        tables.draw_new(counts, settings.random(Stream.TABLES, self.n_steps))
+        tables.freeze(problem.vectorless_features())
+        tables.draw_new(counts, self.network.body.initial_spread, settings.random(Stream.TABLES, self.n_steps))
         return tables
 
     def _place(self, tables: starts.Tables) -> None:
@@ -134,7 +136,10 @@ class DeepSolver(Solver):
             return torch.from_numpy(array).to(self.device)
 
         train, settings = self.problem.train, self.settings
-        nn.init.constant_(self.network.bias, tables.bias)
+        with torch.no_grad():
+            self.network.bias.copy_(torch.tensor(tables.bias))
+            if tables.readout is not None:
+                self.network.get_parameter(_READOUT).copy_(torch.tensor(tables.readout))
         is_small = len(tables.vectors) * train.n_rows <= self.batch_size * train.n_entries
         self.vectors = (Vectors if is_small else LazyVectors)(placed(tables.vectors), placed(tables.vector_squares))
         rate = self.table_rate * settings.learning_rate
@@ -201,7 +206,8 @@ class DeepSolver(Solver):
             fields = self.network.embed(batch.entries, reader(self.weights), reader(self.vectors))
             with torch.autocast(self.device.type, torch.bfloat16, devices.has_mixed_precision(self.device)):
                 scores = self.network(fields).float()
-        loss = self.problem.objective.tensor_loss(scores, batch.targets, batch.weights)
+        scores = scores if batch.base_scores is None else scores + batch.base_scores
+        loss = self.problem.objective.tensor_loss(scores, batch.targets, batch.weights, batch.groups)
         weights, vectors = read
         *layers, by_weight, by_vector = torch.autograd.grad(
             loss, [*self.layers.parameters, weights.terms, vectors.terms], materialize_grads=True
@@ -215,19 +221,19 @@ class DeepSolver(Solver):
         weights, vectors = summed(gradients.weights, gradients.vectors)
         self.layers.step(gradients.layers, rate * self.layers_share)
         self.vectors.step(vectors, rate * self.table_rate, share * settings.l2)
-        if self.network.body.has_linear:
+        if self.network.body.has_linear or self.architecture.training_only:
             self.weights.step(weights, rate * self.table_rate, share * settings.linear_l2)
         self.n_steps += 1
 
     @torch.no_grad()
     def score(self, rows: Rows) -> np.ndarray:
         self.network.eval()
-        scores = [np.empty(0)]
+        scores = []
         with threads(self.settings.n_threads):
             for batch in batches_of(rows, self.architecture):
                 entries = TensorRows(batch, self.architecture.n_fields, self.device).whole()
                 scores.append(array_of(self.network(self.network.embed(entries, self.weights.read, self.vectors.read))))
-        return np.concatenate(scores)[None]
+        return by_output(scores, self.architecture.n_outputs)
 
     def validate(self, valid: Dataset) -> float:
         loss = super().validate(valid)
@@ -238,8 +244,12 @@ class DeepSolver(Solver):
 
     def scorer(self) -> Scorer:
         weights, vectors = array_of(self.weights.whole()), array_of(self.vectors.whole())
+        vectors[self.problem.vectorless_features()] = 0
         if self.network.body.is_factorization:
             n_fields = self.architecture.n_fields if self.architecture.field_aware else None
+            if self.architecture.n_outputs > 1:
+                layers = self.network.arrays()
+                return starts.multiclass_of(layers["bias"], weights, vectors, layers[_READOUT], n_fields)
             return starts.factorization_of(self.network.bias.item(), weights, vectors, n_fields)
         return NetworkScorer(self.architecture, weights, vectors, self.network.arrays(), self.module_class)
 

@@ -13,6 +13,7 @@ from fieldwise.kernels.memory import padded
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
+from fieldwise.objectives import Binary, Objective, SquaredError
 from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.data.problem import Problem
@@ -113,6 +114,15 @@ class SweepSolver(Solver):
     @classmethod
     def title(cls, settings: Settings) -> str:
         return f"the {cls.name} solver"
+
+    @classmethod
+    def lacks(cls, settings: Settings, objective: Objective, has_base_scores: bool, has_vectorless: bool) -> str | None:
+        """Each conditional must be normal, as it is under the squared error and, with a probit, for two labels."""
+        if not isinstance(objective, SquaredError | Binary):
+            return "several classes" if objective.n_outputs > 1 else f"the loss {objective.name}"
+        if has_base_scores:
+            return "an offset in log odds, as its scores are probits"
+        return "columns for training only" if has_vectorless else None
 
     @classmethod
     def applicable(cls, settings: Settings) -> set[str]:

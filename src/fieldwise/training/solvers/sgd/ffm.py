@@ -13,6 +13,9 @@ from fieldwise.kernels.sgd.field_blocks import side_of
 from fieldwise.kernels.sgd.updates import DECAY, Step, TrainingRows
 from fieldwise.kernels.simd import Lanes
 from fieldwise.rows import Rows
+from fieldwise.training.data.problem import Problem
+from fieldwise.training.solvers.base import Solver
+from fieldwise.training.solvers.sgd.multiclass import MulticlassSolver
 from fieldwise.training.solvers.sgd.solver import INITIAL_LENGTH, GradientSolver, cuts_of
 
 _FIELDS_PER_GROUP = 20  # so that the two sides of a row's tile stay in the first-level cache
@@ -23,11 +26,17 @@ class FFMSolver(GradientSolver):
     is_field_aware = True
     default_factors, factor_grid = 4, (4, 16)  # A feature has that many for every field.
 
-    def _allocate(self, counts: np.ndarray) -> None:
+    @classmethod
+    def suited_to(cls, problem: Problem) -> type[Solver]:
+        return MulticlassFFMSolver if problem.objective.n_outputs > 1 else cls
+
+    def _group_bounds(self, counts: np.ndarray) -> np.ndarray:
         """Groups are equal runs of fields. Fields that share features stay in one, so that each has one owner."""
         n_groups = max(round(self.n_fields / _FIELDS_PER_GROUP), 1 + (self.n_fields >= 16))
         starts = np.append(np.flatnonzero(~self.problem.encoder.tied_fields()), self.n_fields)
-        self.bounds = np.unique(starts[np.searchsorted(starts, np.linspace(0, self.n_fields, n_groups + 1).round())])
+        return np.unique(starts[np.searchsorted(starts, np.linspace(0, self.n_fields, n_groups + 1).round())])
+
+    def _allocate(self) -> None:
         n_groups, side = len(self.bounds) - 1, side_of(self.k)
         self.n_slots = -(-int(np.diff(self.bounds).max()) // side) * side
         shape = n_groups, self.n_features + n_groups * self.n_slots
@@ -75,7 +84,7 @@ class FFMSolver(GradientSolver):
         shares: list[list[tuple[int, int, int]]] = [[] for _ in range(min(most_threads, len(tiles)))]
         for number, (a, b) in enumerate(tiles):
             min(shares, key=lambda share: sum(1 + (a != b) for a, b, _ in share)).append((a, b, number))
-        partials = aligned_zeros(2 * len(tiles), 16)
+        partials = aligned_zeros(2 * len(tiles), -(-step.batch // 16) * 16)  # in whole cache lines
         tables = ffm.Tables(
             self.bounds, self.n_features + self.n_slots * np.array(groups), self.table, self.block_states
         )
@@ -84,6 +93,21 @@ class FFMSolver(GradientSolver):
             own_tiles, shape = np.array(shares[thread]), (6, self.n_slots + 8)
             scratch = np.zeros(shape, np.int64), aligned_zeros(*shape), aligned_zeros(step.batch, len(own_tiles))
             parameters = tables, self.scalars, self.duals, bias
-            ffm.train(rows, *parameters, step, Lanes(self.k), own_tiles, partials, *scratch, arrivals, thread)
+            ffm.train(
+                rows,
+                *parameters,
+                step,
+                Lanes(self.k),
+                own_tiles,
+                partials,
+                *scratch,
+                *self._loss_scratch(step),
+                arrivals,
+                thread,
+            )
 
         return len(shares), train
+
+
+class MulticlassFFMSolver(MulticlassSolver, FFMSolver):
+    pass

@@ -86,3 +86,12 @@ def test_what_is_checked_on_use_is_refused_then(load, name):
         with pytest.raises(fw.FieldwiseError):
             model = load(state, place, array)
             model.recommend("u1") if name == "ranker" else model.predict(MODELS[0].with_name("rows.parquet"))
+
+
+def test_implicit_als_needs_a_weight_for_each_pair(load):
+    rows = {"user": list("aabbcc"), "item": list("xyyzzx")}
+    ranker = fw.FMRanker(2, solver="ials", l2=1.0, max_epochs=1, early_stopping=False, user="user", item="item")
+    state, place = ranker.fit(rows, sample_weight=range(1, 7))._model.state(), ("optimizer", "pair_weights")
+    load(state, place, weights := state["optimizer"]["pair_weights"])
+    with pytest.raises(fw.FieldwiseError, match="do not fit the pairs"):
+        load(state, place, weights[:-1])

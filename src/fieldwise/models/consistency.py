@@ -48,6 +48,12 @@ def check_optimizer(state: dict[str, Any], scorer: Scorer, chosen: dict[str, Any
             raise ValueError("the optimiser's moments do not fit the network's layers")
 
 
+def check_pair_weights(state: dict[str, Any], extras: dict[str, Any]) -> None:
+    """Check that implicit ALS has a weight for each pair of a user and an item, or one for all."""
+    if "pair_weights" in state and state["pair_weights"].shape not in ((1,), extras["interactions"]["seen"].shape):
+        raise ValueError("the optimiser's weights do not fit the pairs of users and items")
+
+
 def check_posterior(extras: dict[str, Any], updates: int, n_features: int, n_fields: int) -> None:
     """Check the draws that give intervals, unless an update has made them useless."""
     if (posterior := extras.get("posterior")) and posterior["updates"] == updates:

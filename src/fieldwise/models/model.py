@@ -16,8 +16,9 @@ from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import ROLES, Labelled, with_column
 from fieldwise.features.target import Target
 from fieldwise.features.unseen import counter_for
+from fieldwise.forks import watched_after_fork
 from fieldwise.models import archive
-from fieldwise.models.consistency import background_from, check_optimizer, check_posterior
+from fieldwise.models.consistency import background_from, check_optimizer, check_pair_weights, check_posterior
 from fieldwise.models.layout import Layout
 from fieldwise.models.migrations import migrated
 from fieldwise.models.scorer import Scorer
@@ -151,6 +152,7 @@ class Model:
         """Adds them in the units of the scorer, so that the link then gives the whole prediction."""
         return scores if base_scores is None else scores + base_scores.T / self.link.scale
 
+    @watched_after_fork
     def scores(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
         """Gives the shape (draws, rows), or (classes, rows), before the link."""
         rows = self.encoder.encode(batch, n_threads)
@@ -197,6 +199,7 @@ class Model:
             raise ValueError("the parameters, the link and the labels differ in their number of classes")
         model.scorer.check(*sizes)
         check_optimizer(model.optimizer, model.scorer, model.chosen)
+        check_pair_weights(model.optimizer, model.extras)
         check_posterior(model.extras, encoder.updates, *sizes)
         return model
 

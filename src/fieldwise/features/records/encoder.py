@@ -24,6 +24,7 @@ from fieldwise.features.records.lexicon import Lexicon, blank_plan
 from fieldwise.features.records.readers import READERS
 from fieldwise.features.records.sparse import sparse_batch
 from fieldwise.features.records.values import NeedsBatchEncoder, numbers_of
+from fieldwise.forks import watched_after_fork
 from fieldwise.kernels import records as kernels
 from fieldwise.kernels.records import FIRST, IS_FLOAT32, ORDER, PLACE, START, STOP
 from fieldwise.limits import MAX_CROSS_ORDER
@@ -158,6 +159,7 @@ class RecordEncoder:
         parts = [self._placed(coder, self._read(coder, records, origin)) for coder in self._other_coders]
         return self._joined([(singles, 0, 0), *parts], self._other_pairs)
 
+    @watched_after_fork
     def encode_batch(self, batch: Batch) -> Rows:
         nothing = Rows.of(np.empty(0), offsets=np.zeros(len(batch) + 1))
         return self._joined([(nothing, 0, 0), *(self._placed(c, c.encode(batch)) for c in self.coders)], self.pairs)
@@ -166,7 +168,7 @@ class RecordEncoder:
         try:
             return READERS[type(coder)](coder, records, self.lexicon)
         except NeedsBatchEncoder:
-            return coder.encode(batch_of(records, coder.sources, origin))
+            return watched_after_fork(coder.encode)(batch_of(records, coder.sources, origin))
 
     def _placed(self, coder: Coder, part: Rows) -> tuple[Rows, int, int]:
         return part, self.starts[coder.owner.name][0], self.starts[coder.name][1]

@@ -21,7 +21,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise FieldwiseError(f"{name} must be one of {listed(list(choices), 30)}; got {value!r}.")
 
 
-def check_array(name: str, array: object, dtype: type[np.generic], *shape: int | None) -> None:
+def check_array(name: str, array: object, dtype: type, *shape: int | None) -> None:
     """Raise a ValueError unless a saved array has this type and shape, in which None stands for any length."""
     if not isinstance(array, np.ndarray) or not np.issubdtype(array.dtype, dtype):
         raise ValueError(f"{name} should be an array of {dtype.__name__}")

@@ -18,7 +18,12 @@ from fieldwise.tables.text import count_byte, encoding_error, open_text, read_ch
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _FIRST_KEY = re.compile(r'\s*\{\s*"[^"\n]*"\s*:.*\}[ \t]*(\n|$)')
-_VECTOR_FIELDS = {"type": pl.Int8, "size": pl.Int32, "indices": pl.List(pl.Int32), "values": pl.List(pl.Float64)}
+_VECTOR_FIELDS: dict[str, Any] = {
+    "type": pl.Int8,
+    "size": pl.Int32,
+    "indices": pl.List(pl.Int32),
+    "values": pl.List(pl.Float64),
+}
 _EXACT_FLOATS = 2.0**53  # Above this, a float cannot hold every whole number.
 _HOW_TO_WRITE = "Write one whole object on each line, as pandas does with to_json(orient='records', lines=True)."
 
@@ -62,7 +67,7 @@ def _whole_vectors(name: str, vectors: pl.Series) -> pl.Series:
     """Give Spark's vectors the four fields that they have in Parquet: its JSON leaves out those that are null."""
     present, column = vectors.struct.fields, pl.first()
     fields = {key: column.struct[key] if key in present else pl.lit(None) for key in _VECTOR_FIELDS}
-    whole = pl.struct(**{key: field.cast(_VECTOR_FIELDS[key]) for key, field in fields.items()})
+    whole = pl.struct([field.cast(_VECTOR_FIELDS[key]).alias(key) for key, field in fields.items()])
     return vectors.to_frame().select(pl.when(column.is_not_null()).then(whole).alias(name)).to_series()
 
 

@@ -11,6 +11,13 @@ from .estimators.deep import (
 )
 from .estimators.factorization import FFMClassifier, FFMRegressor, FMClassifier, FMRegressor
 from .estimators.loading import load
+from .estimators.plotting import (
+    plot_calibration,
+    plot_explanation,
+    plot_importance,
+    plot_interactions,
+    plot_learning_curve,
+)
 from .estimators.ranking import FMRanker
 from .features.kinds import (
     Binned,
@@ -58,5 +65,10 @@ __all__ = [
     "WideDeepRegressor",
     "compare",
     "load",
+    "plot_calibration",
+    "plot_explanation",
+    "plot_importance",
+    "plot_interactions",
+    "plot_learning_curve",
     "predict_files",
 ]

@@ -19,8 +19,9 @@ import fieldwise as fw
 from fieldwise.estimators.ranking import FMRanker
 from fieldwise.evaluation.outcomes import Outcomes
 from fieldwise.explain.explainer import Explainer
-from fieldwise.explain.report.measures import Survey, importances, interactions
+from fieldwise.explain.importance import importances, interactions
 from fieldwise.explain.report.plots import roc_points
+from fieldwise.explain.survey import Survey
 from fieldwise.tables import frames
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,11 @@ class WithFactors(Estimator):
     @property
     def coef_(self) -> np.ndarray:
         """Each feature's weight, in the order of `feature_names_`."""
+        # SelectFromModel and RFE take any coef_ for one value per input column, and read feature_importances_ only
+        # where there is none. They have no hook for this, so coef_ hides from their lookup, and from nothing else.
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "_get_feature_importances" and caller.f_locals.get("getter") == "auto":
+            raise AttributeError("coef_ is by feature. Columns have feature_importances_.")
         return self._scaled("weights", 1)
 
     @property

@@ -14,11 +14,13 @@ from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.explain.columns import Columns, column_of
 from fieldwise.explain.shapley import Quadratic, Shapley
 from fieldwise.features.base_scores import read_base_scores
+from fieldwise.features.target import as_label
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.foreign import Foreign
 from fieldwise.models.model import Model
 from fieldwise.models.multiclass import Multiclass
+from fieldwise.objectives import Objective
 from fieldwise.objectives.links import mean_of_draws
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
@@ -139,6 +141,10 @@ def _line_to_raw(model: Model, background: Rows | None) -> tuple[Any, float]:
     return link.offset, link.scale
 
 
+def score_units(model: Model) -> str:
+    return model.objective.score_units if model.link.name == model.objective.link else Objective.score_units
+
+
 def _is_exact(model: Model) -> bool:
     scorer = model.scorer
     if not isinstance(scorer, Factorization | Multiclass) or (isinstance(scorer, Foreign) and scorer.clip):
@@ -202,6 +208,20 @@ class Explainer:
             n_rows += len(batch)
         if not n_rows:
             yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | schema)
+
+    def of_row(self, data: Any, row: int, label: Any, top: int, n_threads: int = 1) -> pl.DataFrame:
+        """The lines of one row. With several classes they are those of `label`, or else of the most probable."""
+        check_number("row", row, 0, whole=True)
+        model, n_rows, labels = self.model, 0, list(map(as_label, self.model.target.labels))
+        if label is not None and (model.n_outputs == 1 or as_label(label) not in labels):
+            raise FieldwiseError(f"label must be one of more than two classes of the model; got {quoted(label)}.")
+        for batch in model.batches(data):
+            if row < n_rows + len(batch):
+                one = batch.take(np.array([row - n_rows]))
+                output = int(model.predict(one).argmax()) if label is None else labels.index(as_label(label))
+                return pl.concat(self._of_batch(one, top, n_threads, output))
+            n_rows += len(batch)
+        raise FieldwiseError(f"There is no row {row:,}: the table has {n_rows:,}, which are numbered from 0.")
 
     def _by_class(self, batch: Batch, top: int | None, n_threads: int) -> Iterator[pl.DataFrame]:
         labels = self.model.target.label_series()

@@ -1,4 +1,4 @@
-"""A report's plots, each as an SVG image. They use no window and leave Matplotlib's settings as they were."""
+"""The plots, each drawn on axes that it is given. Users' text in them is never read as a formula."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import io
 import warnings
 from base64 import b64encode
 from collections.abc import Callable, Sequence
-from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ import numpy as np
 from fieldwise.errors import needing, printable
 from fieldwise.evaluation.metrics import calibration_curve
 from fieldwise.evaluation.outcomes import Outcomes
+from fieldwise.explain.report.titles import title_of
+from fieldwise.models.model import Model
 
 with needing("report"):
     import matplotlib.style
@@ -25,7 +26,6 @@ _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#8a94a0"
 _STYLE = {
     "svg.fonttype": "none",  # The browser draws the text, and so in any script.
     "svg.hashsalt": "fieldwise",
-    "text.parse_math": False,
     "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -38,19 +38,14 @@ _LONGEST_LABEL = 24
 _CURVE_POINTS = 400
 
 
-def _plot(draw: Callable[..., None]) -> Callable[..., str]:
-    """Turns a function that draws on axes into one that gives the image as a data address."""
-
-    @wraps(draw)
-    def image(*arguments: Any) -> str:
-        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-            figure, svg = Figure((4.6, 3.7), layout="constrained"), io.BytesIO()
-            draw(figure.subplots(), *arguments)
-            figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-        return "data:image/svg+xml;base64," + b64encode(svg.getvalue()).decode()
-
-    return image
+def image(draw: Callable[..., None], *arguments: Any) -> str:
+    """Gives a plot as the data address of an SVG image. It uses no window, and leaves Matplotlib's settings alone."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure, svg = Figure((4.6, 3.7), layout="constrained"), io.BytesIO()
+        draw(figure.subplots(), *arguments)
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return "data:image/svg+xml;base64," + b64encode(svg.getvalue()).decode()
 
 
 def _labels(names: Sequence[str]) -> list[str]:
@@ -60,8 +55,11 @@ def _labels(names: Sequence[str]) -> list[str]:
     return [name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[1 - half :]}" for name in shown]
 
 
-@_plot
-def learning_curve(axes: Axes, history: list[dict[str, float]], loss: str, kept: int | None) -> None:
+def learning_curve(axes: Axes, model: Model) -> None:
+    history, loss, kept = model.history, title_of(model.objective.loss_metric), model.summary.get("best_epoch")
+    if model.target.task == "ranking" and "valid_loss" in history[0]:  # Its two losses are of different kinds.
+        validated = [record for record in history if "valid_loss" in record]
+        history, loss = [{"epoch": at["epoch"], "valid_loss": 1 - at["valid_loss"]} for at in validated], "NDCG"
     for key, label, color in ("train_loss", "training", _BLUE), ("valid_loss", "validation", _ORANGE):
         if points := [(record["epoch"], record[key]) for record in history if key in record]:
             axes.plot(*zip(*points, strict=True), color=color, label=label, marker="." if len(points) < 40 else None)
@@ -82,7 +80,6 @@ def roc_points(outcomes: Outcomes) -> tuple[np.ndarray, np.ndarray]:
     return false[kept], true[kept]
 
 
-@_plot
 def roc(axes: Axes, outcomes: Outcomes, auc: float) -> None:
     axes.plot(*roc_points(outcomes), color=_BLUE, label=f"AUC {auc:.4f}")
     axes.plot([0, 1], [0, 1], color=_GREY, linestyle=":", label="chance")
@@ -91,9 +88,18 @@ def roc(axes: Axes, outcomes: Outcomes, auc: float) -> None:
     axes.legend(loc="lower right")
 
 
-@_plot
+def coverage(axes: Axes, outcomes: Outcomes) -> None:
+    is_covered = 1.0 * (outcomes.targets <= outcomes.predictions)
+    predicted, covered, _ = calibration_curve(outcomes.predictions, is_covered, outcomes.weights)
+    bars(axes, [f"{value:.4g}" for value in predicted], list(covered), "coverage", ".1%")
+
+
 def calibration(axes: Axes, outcomes: Outcomes) -> None:
-    predicted, observed, _ = calibration_curve(outcomes.predictions, outcomes.targets, outcomes.weights)
+    """Of several classes, it shows how often the most probable one is right."""
+    predictions, targets = outcomes.predictions, outcomes.targets
+    if predictions.ndim == 2:
+        predictions, targets = predictions.max(1), 1.0 * (predictions.argmax(1) == targets)
+    predicted, observed, _ = calibration_curve(predictions, targets, outcomes.weights)
     ends = [min(*predicted, *observed), max(*predicted, *observed)]
     axes.plot(predicted, observed, color=_BLUE, marker="o", markersize=4, label="tenths of the rows")
     axes.plot(ends, ends, color=_GREY, linestyle=":", label="perfect")
@@ -102,7 +108,6 @@ def calibration(axes: Axes, outcomes: Outcomes) -> None:
     axes.legend(loc="upper left")
 
 
-@_plot
 def errors(axes: Axes, outcomes: Outcomes) -> None:
     misses = outcomes.predictions - outcomes.targets
     reach = np.quantile(np.abs(misses), 0.995) or 1.0
@@ -118,22 +123,31 @@ def errors(axes: Axes, outcomes: Outcomes) -> None:
     axes.grid(axis="y")
 
 
-@_plot
 def bars(axes: Axes, names: Sequence[str], values: Sequence[float], label: str, form: str) -> None:
     drawn = axes.barh(np.arange(len(names)), values, 0.7, color=_BLUE)
     axes.bar_label(drawn, [format(value, form) for value in values], padding=3, fontsize=9)
-    axes.set_yticks(np.arange(len(names)), _labels(names))
+    axes.set_yticks(np.arange(len(names)), _labels(names), parse_math=False)
     axes.tick_params(axis="y", length=0)
     axes.set(xlabel=label, xticks=[], xlim=(0, 1.2 * (max(values) or 1)), ylim=(max(len(names), 5) - 0.4, -0.6))
     axes.spines.bottom.set_visible(False)
 
 
-@_plot
+def waterfall(axes: Axes, names: Sequence[str], amounts: np.ndarray, units: str) -> None:
+    """The first amount is where the score starts, and each bar goes on from the one above it."""
+    ends, places = np.cumsum(amounts), np.arange(1, len(amounts))
+    drawn = axes.barh(places, amounts[1:], 0.7, ends[:-1], color=[_ORANGE if up else _BLUE for up in amounts[1:] > 0])
+    axes.bar_label(drawn, [f"{amount:+.3g}" for amount in amounts[1:]], padding=3, fontsize=9)
+    axes.plot(ends[[0, -1]], [0, len(amounts)], "D", color=_GREY)
+    labels = [f"{names[0]} {ends[0]:.3g}", *_labels(names[1:]), f"score {ends[-1]:.3g}"]
+    axes.set_yticks(np.arange(len(labels)), labels, parse_math=False)
+    margin = 0.2 * (np.ptp(ends) or 1)
+    axes.set(xlabel=units, xlim=(ends.min() - margin, ends.max() + margin), ylim=(len(labels) - 0.4, -0.6))
+
+
 def heat_map(axes: Axes, names: Sequence[str], strengths: np.ndarray) -> None:
     _matrix(axes, names, np.ma.masked_where(np.eye(len(names), dtype=bool), strengths))
 
 
-@_plot
 def confusion(axes: Axes, labels: Sequence[str], shares: np.ndarray) -> None:
     _matrix(axes, labels, shares)
     axes.set(xlabel="most probable class", ylabel="true class")
@@ -143,8 +157,10 @@ def _matrix(axes: Axes, names: Sequence[str], values: np.ndarray) -> None:
     colors = matplotlib.colormaps["Blues"].with_extremes(bad="#e9ebee")
     mesh = axes.pcolormesh(values, cmap=colors, vmin=0, edgecolors="white", lw=0.5)
     places, size = np.arange(len(names)) + 0.5, 10 if len(names) <= 8 else 8
-    axes.set_xticks(places, _labels(names), rotation=45, ha="right", rotation_mode="anchor", fontsize=size)
-    axes.set_yticks(places, _labels(names), fontsize=size)
+    axes.set_xticks(
+        places, _labels(names), rotation=45, ha="right", rotation_mode="anchor", fontsize=size, parse_math=False
+    )
+    axes.set_yticks(places, _labels(names), fontsize=size, parse_math=False)
     axes.invert_yaxis()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

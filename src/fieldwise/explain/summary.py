@@ -1,0 +1,63 @@
+"""A few lines on a model: for the end of training, for inspect, and for a notebook."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+from fieldwise.errors import printable
+from fieldwise.models.model import Model
+
+_MOST_COLUMNS_IN_A_NOTEBOOK = 100
+
+
+def _quality(model: Model) -> list[tuple[str, str]]:
+    summary = model.summary
+    if "best_epoch" not in summary:
+        return []
+    refit = ", then fitted again on all rows" if summary["refitted"] else ""
+    trained = ("trained on", f"{summary['n_rows']:,} rows; kept epoch {summary['best_epoch']}{refit}")
+    if "ndcg" in summary:
+        beside = f"{summary['n_valid_rows']:,} validation rows, against {summary['popularity_ndcg']:.4f} for popularity"
+        return [trained, (f"ndcg@{summary['top']}", f"{summary['ndcg']:.4f} on {beside}")]
+    if "baseline_loss" not in summary:
+        return [trained]
+    loss, baseline = summary["loss"], summary["baseline_loss"]
+    rows = f"{summary['n_valid_rows']:,} validation rows" if summary["n_valid_rows"] else "the training rows"
+    gain = f" ({abs(1 - loss / baseline):.1%} {'better' if loss <= baseline else 'worse'})" if baseline else ""
+    return [
+        trained,
+        (model.objective.loss_metric, f"{loss:#.5g} on {rows}, against {baseline:#.5g} for a constant{gain}"),
+    ]
+
+
+def summary_lines(model: Model) -> list[tuple[str, str]]:
+    """Gives each line's heading and text."""
+    counts = len(model.encoder.field_names), model.encoder.n_features, model.scorer.n_parameters
+    sizes = "{:,} fields, {:,} features, {:,} parameters".format(*counts)
+    return [
+        ("model", f"{model.settings['model']} for {model.target.task}: {sizes}"),
+        ("predicts", model.goal()),
+        ("settings", ", ".join(f"{name}={value}" for name, value in model.chosen.items())),
+        *_quality(model),
+    ]
+
+
+def _html_rows(rows: Iterable[Sequence[Any]], tag: str = "td") -> str:
+    # Notebooks would typeset what stands between two dollar signs, unless elements part them.
+    def cell(value: Any) -> str:
+        text = escape(printable(value)).replace("$", "<span>$</span>")
+        return f'<{tag} style="text-align: left">{text}</{tag}>'
+
+    return "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows)
+
+
+def summary_html(model: Model, title: str) -> str:
+    """Gives the summary, and what was decided for each column, as two tables."""
+    columns = [(name, kind, f"{size:,}", decided) for name, kind, size, decided in model.encoder.describe()]
+    if (n_more := len(columns) - _MOST_COLUMNS_IN_A_NOTEBOOK) > 0:
+        columns[-n_more:] = [(f"and {n_more:,} more", "", "", "see columns_")]
+    head = _html_rows([("column", "kind", "features", "decided")], "th")
+    return (
+        f"<div><pre>{escape(printable(title))}</pre><table>{_html_rows(summary_lines(model))}</table>"
+        f"<table><thead>{head}</thead><tbody>{_html_rows(columns)}</tbody></table></div>"
+    )

@@ -93,6 +93,7 @@ def features(kind, trained, scored):
 def test_bytes_are_their_text_or_their_uuid():
     key = uuid.uuid5(uuid.NAMESPACE_OID, "a")
     trained = pa.array([b"k0", key.bytes, b"\xff\x00"], pa.binary())
+    assert features(fw.Categorical(), [uuid.UUID(int=7)], [uuid.UUID(int=7).bytes]) == [f"x={uuid.UUID(int=7)}"]
     expected = ["x=k0", f"x={key}", "x=ff00"]
     for scored in ["k0", key, "ff00"], list(map(repr, trained.to_pylist())), trained.to_pylist():
         assert features(fw.Categorical(), trained, scored) == expected
@@ -136,6 +137,12 @@ def test_a_side_table_may_have_the_key_na():
     assert "about.zone=south" in namibia and "about.zone=south" not in missing
 
 
+def test_a_ranker_knows_a_user_in_either_spelling():
+    rows = {"user": ["Zoé", "Zoe\u0301", "Ann", "Ann"], "item": ["hat", "cap", "hat", "scarf"]}
+    model = fw.FMRanker(2, user="user", item="item", max_epochs=2, early_stopping=False).fit(rows)
+    assert model.recommend(["Zoé", "Zoe\u0301"], 3)["item"].to_list() == ["scarf", "scarf"]
+
+
 def test_floats_too_large_for_ids_are_reported():
     with pytest.warns(fw.FieldwiseWarning, match=r"'x' holds ids above 2\*\*53"):
         features(fw.Categorical(), [2**60 + 1, 2**60 + 2], [float(2**60)])
@@ -157,8 +164,22 @@ def test_a_time_may_be_in_any_unit_or_in_digits(time):
 
 
 def test_milliseconds_near_1970_are_known_by_their_column():
-    days = pl.Series([date(1950, 2, 1), date(1970, 7, 1), date(1990, 9, 1)]).dt.epoch("ms")
-    assert features(fw.Timestamp(parts=["month"]), days, days[1:2]) == ["x.month=7"]
+    days = pl.Series([date(1950, 2, 1), date(1970, 7, 1), date(1990, 9, 1)])
+    for trained in days, days.dt.epoch("ms"):
+        assert features(fw.Timestamp(parts=["month"]), trained, days.dt.epoch("ms")[1:2]) == ["x.month=7"]
+
+
+def test_durations_are_seconds_also_as_pandas_writes_them(tmp_path):
+    frame = pd.DataFrame({"wait": pd.to_timedelta([-1, 0.25, 7, 50], "h"), "y": [1, 2, 3, 4]})
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    typed, text = (fw.FMRegressor(**QUICK).fit(rows, "y") for rows in (frame, tmp_path / "rows.csv"))
+    assert typed.columns_ == text.columns_ == {"wait": fw.Numeric()}
+    np.testing.assert_array_equal(typed.predict(tmp_path / "rows.csv"), text.predict(frame))
+
+
+def test_an_arrow_extension_type_is_read_as_it_is_stored():
+    months = pa.Table.from_pandas(pd.DataFrame({"x": pd.period_range("2024-01", periods=2, freq="M")}))["x"]
+    assert features(fw.Categorical(), months, months) == ["x=648", "x=649"]
 
 
 def test_numbers_too_small_for_times_are_reported():

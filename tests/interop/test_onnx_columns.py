@@ -94,6 +94,12 @@ def test_times_match_as_digits_and_in_any_unit(form, tmp_path):
     assert_same_predictions(model, exported(model, tmp_path), rows)
 
 
+def test_milliseconds_near_1970_match(tmp_path):
+    days = pl.DataFrame({"at": [datetime(1960, 1, 1) + timedelta(days=97 * n) for n in range(99)]})
+    model = random_model(days, at=fw.Timestamp())
+    assert_same_predictions(model, exported(model, tmp_path), days.select(pl.col("at").dt.epoch("ms")))
+
+
 def test_common_spellings_of_a_value_match(tmp_path):
     known = [
         "NA",

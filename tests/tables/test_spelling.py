@@ -38,6 +38,7 @@ def test_the_forms_of_a_value_are_one_and_others_stay_apart():
 @given(st.lists(TEXTS, min_size=30))
 def test_texts_columns_and_keys_agree(spelling, texts):
     texts = [*texts, *ALONE, *MISSING_MARKERS, *BOOLEANS, *(form for forms in FORMS.values() for form in forms)]
+    texts = [*texts, *(f"a{chr(code)}b" for code in range(0x80, 0x340))]  # also enough that Polars spells them
     spelled = spelling.of_all(pl.Series(texts))
     assert spelled.to_list() == list(map(spelling.of, texts)) == list(map(spelling.of, spelled))
     assert value_keys(pl.Series(texts), spelling).tolist() == keys_of(spelled).tolist()

@@ -10,7 +10,7 @@ from fieldwise.errors import quoted, warn
 from fieldwise.features import id_trial, kinds
 from fieldwise.features.coders.categories import CJK
 from fieldwise.features.id_trial import Evidence
-from fieldwise.tables.cells import Cells, canonical
+from fieldwise.tables.cells import DURATION, Cells, canonical
 from fieldwise.tables.lists import BRACKETED, items_of
 from fieldwise.tables.times import LOOKS_LIKE_DATE, digit_format, from_epoch
 from fieldwise.tables.vectors import holds_spark_vectors
@@ -190,7 +190,9 @@ def _text_guess(cells: Cells, texts: pl.Series) -> Guess:
 
     if share(LOOKS_LIKE_DATE) > 0.9:
         return Guess(kinds.Timestamp())
-    if (share(BRACKETED) == 1 and share(r"[, ]|\[\]") > 0) or share(r"\|") > 0.1:
+    if share(DURATION) == 1:
+        return Guess(_quantity_kind(cells.numbers()))
+    if (share(BRACKETED) == 1 and share(r"[, '\"]|\[\]") > 0) or share(r"\|") > 0.1:
         return Guess(_list_kind(cells, "|"))
     if share(r"^[-+]?[$€£¥]\s?[\d.,\s]+$|^[-+]?[\d.,\s]+[%$€£]$") > 0.9 and texts.n_unique() > _FEW_VALUES:
         warn(
@@ -216,6 +218,8 @@ def _kind_of_type(cells: Cells) -> kinds.Kind | None:
         return kinds.Timestamp()
     if dtype in (pl.Categorical, pl.Enum, pl.Binary):
         return kinds.Categorical()
+    if dtype == pl.Duration:
+        return _quantity_kind(cells.numbers())
     return kinds.Vector() if holds_spark_vectors(cells.series) else None
 
 

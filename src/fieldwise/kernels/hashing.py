@@ -11,9 +11,11 @@ from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import address, prefetch
 
 _AHEAD = 8  # keys between a prefetch and its use: about as many cache misses as a core can have in flight
-_SPECIAL, _MINUS, _DIGIT, _STARTS_A_WORD = 1, 2, 4, 8
+_MAY_CHANGE, _IN_A_FORM, _MINUS, _DIGIT, _STARTS_A_WORD = 1, 2, 4, 8, 16
 _CLASSES = np.zeros(256, np.uint8)  # of each byte, as those bits
-_CLASSES[[*b".:+'\"", *range(128, 256)]] = _SPECIAL  # in fractions, times, exponents, printed bytes and accents
+# The first bytes of the no-break space, and of all from the combining accents on. Latin letters are composed already.
+_CLASSES[[0xC2, *range(0xCC, 256)]] = _MAY_CHANGE
+_CLASSES[[*b".:+"]] = _IN_A_FORM  # in fractions, times and exponents
 _CLASSES[[*b"0123456789"]] = _DIGIT
 _CLASSES[[*b"?#<\\nNtTfF"]] = _STARTS_A_WORD  # a missing marker or a boolean
 _CLASSES[ord("-")] = _MINUS
@@ -53,8 +55,10 @@ def is_doubtful(byte: Any, length: int) -> bool:
         classes |= _CLASSES[byte[position]]
     first, last = byte[0], byte[length - 1]
     is_word = (length <= len("false")) & (_CLASSES[first] & _STARTS_A_WORD != 0) & (classes & _DIGIT == 0)
-    is_exponent = (length <= len("-1e-300")) & (classes & _MINUS != 0)
-    return is_word | is_exponent | (classes & _SPECIAL != 0) | (first <= 32) | (last <= 32)
+    has_a_sign = (classes & _IN_A_FORM != 0) | ((length <= len("-1e-300")) & (classes & _MINUS != 0))
+    is_a_form = has_a_sign & (_CLASSES[first] & (_DIGIT | _MINUS) != 0)
+    are_bytes = (first == ord("b")) & ((last == ord("'")) | (last == ord('"')))
+    return is_word | is_a_form | are_bytes | (classes & _MAY_CHANGE != 0) | (first <= 32) | (last <= 32)
 
 
 @kernel

@@ -10,7 +10,7 @@ import polars as pl
 
 from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError, listed
-from fieldwise.features.vocabulary import KeyIndex, keys_of
+from fieldwise.features.vocabulary import KeyIndex
 from fieldwise.models.model import Model
 from fieldwise.recommend.fold_in import fold_in
 from fieldwise.recommend.inputs import whole
@@ -94,13 +94,14 @@ def places_among(candidates: Candidates, recommender: Recommender, ids: pl.Serie
     """Finds where each canonical id stands among the candidates, or −1."""
     if candidates.is_catalogue:
         return recommender.items.find(ids)
-    return KeyIndex(keys_of(ids_in(candidates.batch, recommender.items.name))).find(keys_of(ids))
+    items = recommender.items
+    return KeyIndex(items.keys_of(ids_in(candidates.batch, items.name))).find(items.keys_of(ids))
 
 
 def _also_barred(recommender: Recommender, barred: Rows, queries: Batch, candidates: Candidates, seen: Table) -> Rows:
     user, item, asked = recommender.users.name, recommender.items.name, KeyIndex()
-    rows, askers = whole(seen, [user, item]), asked.add(keys_of(ids_in(queries, user)))
+    rows, askers = whole(seen, [user, item]), asked.add(recommender.users.keys_of(ids_in(queries, user)))
     places = places_among(candidates, recommender, ids_in(rows, item))
-    more = sets_of(asked.find(keys_of(ids_in(rows, user))), places, asked.size).take(askers)
+    more = sets_of(asked.find(recommender.users.keys_of(ids_in(rows, user))), places, asked.size).take(askers)
     owners = np.concatenate([barred.row_of_entries(), more.row_of_entries()])
     return sets_of(owners, np.concatenate([barred.features, more.features]), len(queries))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from uuid import UUID
 
@@ -15,6 +16,7 @@ MISSING_MARKERS = ["", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "na
 BOOLEANS = ["true", "false"]
 _LARGEST = float(np.finfo(np.float32).max)
 _EXACT_BITS: dict[object, int] = {pl.Float32: 24, pl.Float64: 53}  # of the whole numbers that a float holds
+DURATION = r"^(-?\d+) days \+?(\d\d):(\d\d):(\d\d(?:\.\d+)?)$"  # as pandas writes one
 _GROUP_MARK = r"[ \u00a0\u2009\u202f'’]"  # Unlike a point or a comma, these can only group thousands.
 _GROUPED = rf"^[-+]?[1-9]\d{{0,2}}({_GROUP_MARK}\d{{3}})+([.,]\d+)?$"
 _DECIMAL_COMMA = r"^[-+]?(\d+,(\d\d?|\d{4,})|(0|\d{4,}),\d+)$"  # any but 1,234, where it may group thousands
@@ -42,10 +44,16 @@ def canonical(texts: pl.Series) -> pl.Series:
 
 def text_of_bytes(value: bytes) -> str:
     """Bytes are their UTF-8 text. Any others are written in hexadecimal, and 16 of them as a UUID is."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return str(UUID(bytes=value)) if len(value) == 16 else value.hex()
+    is_a_counter = len(value) == 16 and b"\0" in value.rstrip(b"\0") + value[:1]  # Text has zeros only as padding.
+    with suppress(UnicodeDecodeError):
+        if not is_a_counter:
+            return value.decode()
+    return str(UUID(bytes=value)) if len(value) == 16 else value.hex()
+
+
+def _duration_seconds(texts: pl.Series) -> np.ndarray:
+    parts = texts.str.extract_groups(DURATION).struct.unnest().cast(pl.Float64, strict=False).to_numpy()
+    return parts @ np.array([86_400, 3600, 60, 1])
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,10 @@ class Cells:
     series: pl.Series
     place: Callable[[int], str]  # where the i-th cell is, such as "ads.csv, line 7"
     decimal: str = "."
+
+    def __post_init__(self) -> None:
+        if self.series.dtype.is_extension():  # such as a pandas period, which Arrow stores as a number
+            object.__setattr__(self, "series", self.series.ext.storage())
 
     def __len__(self) -> int:
         return len(self.series)
@@ -83,8 +95,8 @@ class Cells:
             series = pl.select(spelled.otherwise(series.cast(pl.String))).to_series()
         elif series.dtype == pl.Binary:
             distinct = series.drop_nulls().unique()
-            spelled = pl.Series([text_of_bytes(value) for value in distinct], dtype=pl.String)
-            series = series.replace_strict(distinct, spelled, default=None, return_dtype=pl.String)
+            texts = pl.Series([text_of_bytes(value) for value in distinct], dtype=pl.String)
+            series = series.replace_strict(distinct, texts, default=None, return_dtype=pl.String)
         elif series.dtype == pl.Duration:
             series = series.dt.total_microseconds()
         series = series if series.dtype == pl.String else series.cast(pl.String)
@@ -120,6 +132,8 @@ class Cells:
             is_clear = cleaned.str.contains(f"{_GROUPED}|{_DECIMAL_COMMA}")
             bare = cleaned.str.replace_all(_GROUP_MARK, "").str.replace(",", ".", literal=True)
             numbers[retry] = bare.zip_with(is_clear, cleaned).cast(pl.Float64, strict=False).to_numpy()
+            if cleaned.str.contains(" days ", literal=True).any():
+                numbers[retry] = np.fmin(numbers[retry], _duration_seconds(cleaned))
             unreadable[retry] = np.isnan(numbers[retry]) & (cleaned != "").to_numpy()
         return numbers, unreadable
 

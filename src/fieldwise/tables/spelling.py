@@ -21,6 +21,7 @@ from fieldwise.tables.cells import BOOLEANS, MISSING_MARKERS, canonical, text_of
 
 SPACES = " \t\n\v\f\r\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 NO_BREAK_SPACE = "\xa0"
+_FEW_TEXTS = 500  # Python spells these in the time that Polars takes to start.
 _RESPELLED = dict.fromkeys(MISSING_MARKERS, "") | {word: word for word in BOOLEANS}
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 # Missing markers that are also values: Namibia, sodium, two airports, and none of something.
@@ -94,6 +95,8 @@ class Spelling:
 
     def of_all(self, texts: pl.Series) -> pl.Series:
         """Spells a column, as `of` would each text."""
+        if len(texts) <= _FEW_TEXTS:
+            return pl.Series(texts.name, [self.of(text or "") for text in texts.to_list()], pl.String)
         spelled = canonical(texts)
         if self.words:
             stripped = texts.str.strip_chars()

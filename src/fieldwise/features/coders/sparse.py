@@ -126,7 +126,7 @@ class SparseCoder(Coder[Sparse]):
         )
         self.size, self.fields, self.scales = self.vocabulary.size, state["fields"], state["scales"]
         check_array("the scales of sparse features", self.scales, np.float32, self.size)
-        check_array("the fields of sparse rows", self.fields, np.integer, None)
+        check_array("the fields of sparse rows", self.fields, np.int64, None)
         check_array("the fields of a matrix", self.column_fields, np.uint16, self.width if self.group_names else 0)
         used = (self.vocabulary.index.keys >> ID_BITS).astype(np.int64)
         if not (len(self.fields) and (np.diff(self.fields) > 0).all() and np.isin(used, self.fields).all()):

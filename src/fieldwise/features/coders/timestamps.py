@@ -13,10 +13,11 @@ from fieldwise.features.coders.numbers import Sample, SampledCoder, bin_names, b
 from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows, offsets_of
 from fieldwise.tables.table import Batch
-from fieldwise.tables.times import day_comes_first, least_unit_of, seconds_of
+from fieldwise.tables.times import LATEST_SECONDS, day_comes_first, least_unit_of, seconds_of
 
 _DAY = 86_400
 _WIDEST_SPAN = 1e13  # seconds on either side of 1970: more than any date type holds
+FAR_SECONDS = 10 * 365 * _DAY  # No model is used this long after its last record.
 _WEEKDAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
 
 
@@ -29,7 +30,8 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
     """Each part is a field whose last feature marks a missing time. Times past the last record count as it."""
 
     day_first: bool | None = None
-    least_unit: float | None = None  # 1000 for milliseconds that come so near 1970 as to look like seconds
+    # 1000 for milliseconds that come so near 1970 as to look like seconds. Without one, the span tells them apart.
+    least_unit: float | None = None
 
     @property
     def field_names(self) -> list[str]:
@@ -38,7 +40,7 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         if self.day_first is None:
             self.day_first = day_comes_first(batch.cells(self.source))
-        if self.least_unit is None and not self.kind.format:
+        if self.least_unit is None and not policy.update and not self.kind.format:
             self.least_unit = least_unit_of(batch.cells(self.source))
         super().observe(batch, policy)
 
@@ -54,7 +56,7 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
 
     def summarize(self, sample: Sample) -> dict[str, Any]:
         span = [sample.least, sample.most] if sample.n_seen else [0.0, 0.0]
-        reading = {"day_first": self.day_first, "least_unit": self.least_unit or 1.0}
+        reading = {"day_first": self.day_first, "least_unit": None if self.least_unit == 1 else self.least_unit}
         return {"span": np.array(span), "edges": sample.quantile_edges(None)} | reading
 
     def _labels(self, part: str) -> list[Any]:
@@ -78,7 +80,19 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
         return periods[1:] - periods[0]
 
     def encode(self, batch: Batch) -> Rows:
-        return self.encode_seconds(self.numbers(batch))
+        seconds, cells = self.numbers(batch), batch.cells(self.source)
+        if self.may_meet_small_milliseconds and not cells.series.dtype.is_temporal():
+            (first, last), numbers = self.span, cells.parse_numbers()[0]
+            is_far = ((numbers < first - FAR_SECONDS) | (numbers > last + FAR_SECONDS)) & (numbers == seconds)
+            seconds = np.where(is_far & (numbers >= 1000 * first) & (numbers <= 1000 * last), numbers / 1000, seconds)
+        return self.encode_seconds(seconds)
+
+    @property
+    def may_meet_small_milliseconds(self) -> bool:
+        """Whether its span reaches the years around 1970, whose milliseconds are small enough to pass for seconds."""
+        near = LATEST_SECONDS / 1000
+        is_open = self.least_unit is None and not self.kind.format
+        return bool(is_open and self.span[0] < near < self.span[1] and self.span[1] - self.span[0] > FAR_SECONDS)
 
     def encode_seconds(self, seconds: np.ndarray) -> Rows:
         missing, known, parts = np.isnan(seconds), np.nan_to_num(seconds), self.kind.parts
@@ -101,7 +115,7 @@ class TimestampCoder(SampledCoder[kinds.Timestamp]):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.span, self.edges, self.day_first = state["span"], check_edges(state["edges"]), state["day_first"]
-        self.least_unit = float(state["least_unit"])
+        self.least_unit = state["least_unit"] and float(state["least_unit"])
         check_array("the span of a time", self.span, np.float64, 2)
         if not -_WIDEST_SPAN <= self.span[0] <= self.span[1] <= _WIDEST_SPAN:
             raise ValueError("the span of a time is not one")

@@ -74,7 +74,7 @@ def _seconds(records: list[dict], name: str) -> np.ndarray:
 
 
 def _timestamp(coder: TimestampCoder, records: list[dict], lexicon: Lexicon) -> Rows:
-    if coder.kind.format or coder.least_unit != 1:
+    if coder.kind.format or (coder.least_unit or 1) > 1 or coder.may_meet_small_milliseconds:
         raise NeedsBatchEncoder
     return coder.encode_seconds(_seconds(records, coder.source))
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fieldwise.features.coders.timestamps import TimestampCoder
+from fieldwise.features.coders.timestamps import FAR_SECONDS, TimestampCoder
 from fieldwise.interop.onnx_export.cells import Columns
 from fieldwise.interop.onnx_export.graph import Tensor
 from fieldwise.tables.times import DIGIT_FORMATS, LATEST_SECONDS, UNITS
@@ -58,6 +58,10 @@ def seconds_of(coder: TimestampCoder, columns: Columns) -> Tensor:
     units = units_of(numbers).apply("Max", np.float64(coder.least_unit or 1))
     seconds = (units > 1.0).where((numbers / (units / 1000.0)).apply("Floor") / 1000.0, numbers)
     columns.reject(coder.source, seconds.apply("Abs") > LATEST_SECONDS, "is too large for a time.")
+    if coder.may_meet_small_milliseconds:
+        first, last = map(float, coder.span)
+        is_far = ((numbers < first - FAR_SECONDS) | (numbers > last + FAR_SECONDS)) & numbers.equals(seconds)
+        return (is_far & (numbers >= 1000 * first) & ~(numbers > 1000 * last)).where(numbers / 1000.0, seconds)
     if coder.kind.format in DIGIT_FORMATS:
         return _from_digits(columns, coder.source, str(coder.kind.format), numbers, seconds)
     return seconds

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from fieldwise.features import kinds
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
-from fieldwise.features.vocabulary import KeyIndex, keys_of
+from fieldwise.features.vocabulary import KeyIndex, keys_of, value_keys
 from fieldwise.models.model import Model
 from fieldwise.rows import Rows
 from fieldwise.tables.cells import canonical
@@ -99,12 +99,17 @@ class Roster:
         return len(self.table)
 
     @cached_property
+    def keys_of(self) -> Callable[[pl.Series], np.ndarray]:
+        """Gives all spellings of an id one key, unless the roster is from before that rule and holds two of them."""
+        return value_keys if KeyIndex(value_keys(self.ids.cast(pl.String))).size == len(self) else keys_of
+
+    @cached_property
     def _index(self) -> KeyIndex:
-        return KeyIndex(keys_of(self.ids.cast(pl.String)))
+        return KeyIndex(self.keys_of(self.ids.cast(pl.String)))
 
     def find(self, ids: pl.Series) -> np.ndarray:
         """Gives the number of each canonical id, or −1."""
-        return self._index.find(keys_of(ids))
+        return self._index.find(self.keys_of(ids))
 
     def descriptions(self, numbers: np.ndarray) -> dict[str, pl.Series]:
         """Gives the other columns at `numbers`, with empty cells for −1."""
@@ -124,7 +129,8 @@ class _Enrolment:
     """A roster that grows batch by batch. An id keeps its number, and takes the values of its last row."""
 
     def __init__(self, old: Roster) -> None:
-        self._index, self._names = KeyIndex(keys_of(old.ids.cast(pl.String))), old.table.columns
+        self._keys_of = old.keys_of
+        self._index, self._names = KeyIndex(old.keys_of(old.ids.cast(pl.String))), old.table.columns
         self._parts = [old.table.cast({old.name: pl.String})] if len(old) else []
         self._numbers = [np.arange(len(old))]
         self._are_numbers = old.ids.dtype != pl.String if len(old) else None
@@ -136,7 +142,7 @@ class _Enrolment:
             self._are_numbers = is_text or batch.columns[ids.name].dtype.is_numeric()
         named, numbers = np.flatnonzero((ids != "").to_numpy()), np.full(len(batch), -1, np.int32)
         known = self._index.size if len(self._names) == 1 else 0  # a bare id has nothing to renew
-        numbers[named] = self._index.add(keys_of(ids.gather(named)))
+        numbers[named] = self._index.add(self._keys_of(ids.gather(named)))
         last = _last_places(numbers)
         last = last[numbers[last] >= known]
         self._parts.append(pl.DataFrame([ids, *(batch.columns[name] for name in self._names[1:])])[last])

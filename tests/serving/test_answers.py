@@ -45,7 +45,7 @@ def test_any_values(fitted, data, first, second):
         assert together == [answers.predict(model, {"rows": [own]})["predictions"][0] for own in rows]
         ranked = answers.rank(model, {"context": row, "candidates": [{column: first}, {column: second}]})
         assert ranked["predictions"] == pytest.approx(together, abs=1e-4)
-    key = data.draw(st.sampled_from(["users", "candidates", "top", "context"]))
+    key = data.draw(st.sampled_from(["users", "candidates", "exclude", "seen", "top", "context"]))
     value = {"top": first, "context": {column: first}}.get(key, [first, second])
     numbers_or_none(answers.recommend, model, {"users": ["u1"], key: value})
 

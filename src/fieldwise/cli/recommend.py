@@ -1,5 +1,6 @@
 """fieldwise recommend."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -14,12 +15,23 @@ from fieldwise.recommend.recommender import recommender_of
 from fieldwise.recommend.vectors import similar_items
 from fieldwise.tables.output import write_frames
 
+# By its name and not by its presence, so that a mistyped file is an error and not an id that excludes nothing.
+_TABLE_NAME = re.compile(r"\.(csv|tsv|txt|dat|parquet|jsonl|ndjson|npz)(\.(gz|bz2|xz))?$", re.IGNORECASE)
+
 
 def _context(pairs: list[str]) -> dict[str, str]:
     for pair in pairs:
         if "=" not in pair:
             raise FieldwiseError(f"--context takes COLUMN=VALUE, such as device=phone; got {quoted(pair)}.")
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _files_among(values: list[str]) -> list[str]:
+    """Gives the values of --exclude if they are files, and none if they are ids."""
+    files = [value for value in values if _TABLE_NAME.search(value)]
+    if files and len(files) < len(values):
+        raise FieldwiseError(f"--exclude takes either ids or files, such as {quoted(files[0])}, not both.")
+    return files
 
 
 def run(
@@ -32,6 +44,7 @@ def run(
     top: int = 10,
     context: Names = None,
     candidates: str | None = None,
+    exclude: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     keep: Names = None,
     seen: Names = None,
     include_seen: bool = False,
@@ -59,10 +72,13 @@ def run(
         Values for all lists, such as device=phone.
     candidates
         A file of the items to choose from, which may describe them. By default, every item of training.
+        With the user column too, each user has their own.
+    exclude
+        Items to leave out: their ids, or files. A file with the user column too leaves out just those pairs.
     keep
         Columns of the candidates to copy, such as a title.
     seen
-        Files of rows that the model was not trained on. Their items are left out too, and an FM fits new users to them.
+        Files of rows that the model was not trained on. Their items are left out too, and an FM fits the users to them.
     include_seen
         Leave nothing out.
     user
@@ -72,15 +88,19 @@ def run(
     output
         A CSV, JSON Lines or Parquet file; by default CSV goes to stdout.
     """
-    check_output(output, [model, *(files or []), *(seen or []), *filter(None, [candidates])])
+    excluded_files = _files_among(exclude or [])
+    check_output(output, [model, *(files or []), *(seen or []), *filter(None, [candidates]), *excluded_files])
     if ids and files:
         raise FieldwiseError("Name the users either in files or with --for, not both.")
     if like and (ids or files or context or seen or include_seen or user or item):
-        raise FieldwiseError("--like compares items, whoever the user. It takes only --top, --candidates and --keep.")
+        raise FieldwiseError(
+            "--like compares items, whoever the user. It takes only --top, --candidates, --exclude and --keep."
+        )
     fitted, n_threads = Model.load(model), thread_count(threads)
     offered = reading.files([candidates]) if candidates else None
+    excluded = reading.files(excluded_files) if excluded_files else exclude
     if like:
-        write_frames([similar_items(fitted, like, top, offered, keep or (), n_threads)], output)
+        write_frames([similar_items(fitted, like, top, offered, keep or (), n_threads, excluded)], output)
         return
     if ids and not (seen or user or item):
         numbers = recommender_of(fitted, n_threads).queries(ids)[1]
@@ -92,6 +112,7 @@ def run(
         top,
         context=_context(context or []),
         candidates=offered,
+        exclude=excluded,
         keep=keep or (),
         seen=reading.files(seen) if seen else None,
         include_seen=include_seen,

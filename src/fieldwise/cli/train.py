@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 from fieldwise.cli import config as configs
 from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Output, Reading, Roles, check_output, given
@@ -13,6 +14,7 @@ from fieldwise.distributed.dispatch import fit_anywhere
 from fieldwise.errors import FieldwiseError
 from fieldwise.files import is_same_file, is_stream
 from fieldwise.models.layout import Layout
+from fieldwise.tables.interaction_matrices import implied_ids, ranking_rows
 from fieldwise.training import checkpoints, fit, registry
 from fieldwise.training.inputs import files_in_settings
 
@@ -57,10 +59,15 @@ def run(
     check_output(output, [*files, *filter(None, [valid, config]), *files_in_settings(chosen)])
     if "checkpoint" in chosen and is_same_file(Path(chosen["checkpoint"]), output):
         raise FieldwiseError(f"{output} cannot be both the output and the checkpoint. Name another checkpoint.")
+    chosen |= implied_ids(files, chosen)
     settings = fit.checked(registry.settings_from(configs.picked(chosen, configs.SETTINGS)))
     how = configs.picked(chosen, configs.READING)
-    data = configs.labelled_rows(reading.files(files, how), chosen, settings.implied_target)
-    held_out = data.companion(Layout.of(data).open(reading.files([valid], how))) if valid else None
+
+    def rows(paths: list[str]) -> Any:
+        return ranking_rows(reading.files(paths, how), vars(settings))
+
+    data = configs.labelled_rows(rows(files), chosen, settings.implied_target)
+    held_out = data.companion(Layout.of(data).open(rows([valid]))) if valid else None
     with ConsoleProgress() as progress, checkpoints.removed_on_success(settings.checkpoint):
         fitted = fit_anywhere(data, settings, held_out, progress)
         save_trained(fitted, output)

@@ -27,6 +27,7 @@ from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
 from fieldwise.models.origin import Origin
 from fieldwise.serving.scoring import score_if_records
+from fieldwise.tables.interaction_matrices import implied_ids, ranking_rows
 from fieldwise.training import checkpoints, fit
 from fieldwise.training.inputs import files_read
 from fieldwise.training.progress import QUIET, Progress
@@ -72,9 +73,10 @@ class Estimator(BaseEstimator):
         return self
 
     def _fit(self, X: Any, y: Any, weights: Any, trials: Any, eval_set: Any, **roles: Any) -> Self:
-        settings = self._settings()
+        settings = self._settings(**implied_ids(X, self._setting_values()))
+        X = ranking_rows(X, vars(settings))
         data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target, **roles)
-        valid = None if eval_set is None else other_rows(eval_set, "eval_set", data)
+        valid = None if eval_set is None else other_rows(ranking_rows(eval_set, vars(settings)), "eval_set", data)
         with self._progress() as progress, checkpoints.removed_on_success(settings.checkpoint):
             self._keep(fit_anywhere(data, settings, valid, progress))
         self._inputs, self._origin = files_read(vars(settings), data, valid), None
@@ -97,7 +99,9 @@ class Estimator(BaseEstimator):
                 changes = {name: getattr(self, name, None) for name in _CHANGE_BETWEEN_UPDATES}
                 self._fitted = fit.update(self._model, data, forget_after, progress, **changes)
             else:
-                settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None)
+                ids = implied_ids(X, self._setting_values())
+                settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None, **ids)
+                X = ranking_rows(X, vars(settings))
                 data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target, **roles)
                 if settings.workers:
                     warn("partial_fit runs on this machine, so workers is not used. Start with fit to use them.")

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fieldwise.errors import FieldwiseError
 from fieldwise.estimators.declaring import estimator
 from fieldwise.estimators.explaining import Explains
 from fieldwise.estimators.exporting import Exports
@@ -21,7 +22,8 @@ from fieldwise.recommend.evaluation import evaluate_ranker
 class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, RankerParameters):
     """A factorization machine that learns, from what users chose, which items to list first.
 
-    It needs both `user` and `item`, and stops early by NDCG. docs/recommending.md has the objective.
+    It needs both `user` and `item`, unless it is given a matrix. By default it tries a sampled softmax and implicit
+    ALS, and tunes the better by NDCG. docs/recommending.md has their objectives.
 
     Examples
     --------
@@ -34,18 +36,13 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
 
     _model_name, _task = "fm", "ranking"
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = False
-        return tags
-
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, eval_set: Any = None) -> Self:
         """Learn from interactions.
 
         Parameters
         ----------
-        X : frame, path, list of paths or Files
-            One row for each interaction.
+        X : frame, sparse matrix, path, list of paths or Files
+            One row for each interaction; or a SciPy matrix of users by items, whose entries are weights.
         y : str or array-like of shape (rows,), default=None
             A column's name, or a value for each row. Only the rows in which it is above zero count.
         sample_weight : str or array-like of shape (rows,), default=None
@@ -65,8 +62,8 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
 
         Parameters
         ----------
-        X : frame, path, list of paths or Files
-            One row for each interaction.
+        X : frame, sparse matrix, path, list of paths or Files
+            One row for each interaction; or a SciPy matrix of users by items, whose entries are weights.
         y : str or array-like of shape (rows,), default=None
             A column's name, or a value for each row. Only the rows in which it is above zero count.
         sample_weight : str or array-like of shape (rows,), default=None
@@ -101,8 +98,8 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
 
         Parameters
         ----------
-        X : frame, path, list of paths or Files
-            One row for each interaction.
+        X : frame, sparse matrix, path, list of paths or Files
+            One row for each interaction; or a SciPy matrix of users by items, whose entries are weights.
         y : str or array-like of shape (rows,), default=None
             A column's name, or a value for each row. Only the rows in which it is above zero count.
         top : int, default=10
@@ -113,7 +110,8 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
         Returns
         -------
         dict
-            NDCG, recall and MRR by name, and the same of popularity.
+            NDCG, recall, MRR, hit rate and coverage by name, and the same of popularity. Users and items that
+            training never had are also measured apart.
         """
         return evaluate_ranker(self._model, X, top, thread_count(self.n_jobs), per_row, y)
 
@@ -122,8 +120,8 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
 
         Parameters
         ----------
-        X : frame, path, list of paths or Files
-            One row for each interaction.
+        X : frame, sparse matrix, path, list of paths or Files
+            One row for each interaction; or a SciPy matrix of users by items, whose entries are weights.
         y : str or array-like of shape (rows,), default=None
             A column's name, or a value for each row. Only the rows in which it is above zero count.
 
@@ -132,4 +130,6 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
         float
             From 0 to 1; more is better.
         """
-        return self.evaluate(X, y)["ndcg"]
+        if "ndcg" not in (result := self.evaluate(X, y)):
+            raise FieldwiseError("No row has an item of training that is new to its user. For new items, use evaluate.")
+        return result["ndcg"]

@@ -1,5 +1,7 @@
 """The estimators' `recommend`, and the vectors of users and items."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,9 +10,17 @@ import polars as pl
 from fieldwise.estimators.base import Estimator
 from fieldwise.forks import watched_after_fork
 from fieldwise.limits import thread_count
+from fieldwise.training.data.interactions import KEY, Interactions
 
 
 class Recommends(Estimator):
+    @property
+    def roles_(self) -> dict[str, list[str]]:
+        """The columns of the "user", the "item" and the "context", for a model fitted with `user` and `item`."""
+        if KEY not in self._model.extras:
+            raise AttributeError("The model was fitted without user and item, so its columns have no roles.")
+        return Interactions.from_state(self._model.extras[KEY]).roles(self._model.encoder)
+
     @watched_after_fork
     def recommend(
         self,
@@ -19,6 +29,7 @@ class Recommends(Estimator):
         *,
         context: Mapping[str, Any] | None = None,
         candidates: Any = None,
+        exclude: Any = None,
         keep: Sequence[str] = (),
         seen: Any = None,
         include_seen: bool = False,
@@ -37,10 +48,13 @@ class Recommends(Estimator):
             Values of context columns for all users, such as `{"device": "phone"}`.
         candidates : list of ids or table, default=None
             The items to choose from. A table may also describe them. By default all items of training.
+            A table with the user column too gives each user their own, and by default names the users.
+        exclude : list of ids, list of tuples or table, default=None
+            Items to leave out of all lists; or pairs of a user and an item, as tuples or as a table with both columns.
         keep : list of str, default=()
             Columns of the candidates' table to copy, such as a title.
         seen : table, default=None
-            Rows that the model was not trained on. An FM fits a vector to them for each user that it does not know.
+            Rows that the model was not trained on. An FM moves each user's vector to fit them, with no refit.
         include_seen : bool, default=False
             Leave out neither the items of training nor those in `seen`.
         user, item : str, default=None
@@ -59,6 +73,7 @@ class Recommends(Estimator):
             top,
             context=context,
             candidates=candidates,
+            exclude=exclude,
             keep=keep,
             seen=seen,
             include_seen=include_seen,
@@ -73,7 +88,7 @@ class HasVectors(Estimator):
 
     @watched_after_fork
     def similar_items(
-        self, items: Any = None, top: int = 10, *, candidates: Any = None, keep: Sequence[str] = ()
+        self, items: Any = None, top: int = 10, *, candidates: Any = None, exclude: Any = None, keep: Sequence[str] = ()
     ) -> pl.DataFrame:
         """List the items nearest to each item.
 
@@ -85,6 +100,8 @@ class HasVectors(Estimator):
             The length of each list.
         candidates : list of ids or table, default=None
             The items to choose from. A table may also describe them. By default all items of training.
+        exclude : list of ids or table, default=None
+            Items to leave out of all lists.
         keep : list of str, default=()
             Columns of the candidates' table to copy, such as a title.
 
@@ -95,7 +112,7 @@ class HasVectors(Estimator):
         """
         from fieldwise.recommend.vectors import similar_items
 
-        return similar_items(self._model, items, top, candidates, keep, thread_count(self.n_jobs))
+        return similar_items(self._model, items, top, candidates, keep, thread_count(self.n_jobs), exclude)
 
     @watched_after_fork
     def user_vectors(
@@ -110,7 +127,7 @@ class HasVectors(Estimator):
         context : dict, default=None
             Values of context columns for all users, such as `{"device": "phone"}`.
         seen : table, default=None
-            Rows that the model was not trained on. An FM fits a vector to them for each user that it does not know.
+            Rows that the model was not trained on. Each user's vector is moved to fit them.
 
         Returns
         -------

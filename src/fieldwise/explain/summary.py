@@ -6,6 +6,7 @@ from typing import Any
 
 from fieldwise.errors import printable
 from fieldwise.models.model import Model
+from fieldwise.training.data.interactions import KEY, Interactions
 
 _MOST_COLUMNS_IN_A_NOTEBOOK = 100
 
@@ -30,6 +31,12 @@ def _quality(model: Model) -> list[tuple[str, str]]:
     ]
 
 
+def _roles(model: Model) -> list[tuple[str, str]]:
+    if KEY not in model.extras:
+        return []
+    return [("roles", Interactions.from_state(model.extras[KEY]).describe(model.encoder))]
+
+
 def summary_lines(model: Model) -> list[tuple[str, str]]:
     """Gives each line's heading and text."""
     counts = len(model.encoder.field_names), model.encoder.n_features, model.scorer.n_parameters
@@ -37,6 +44,7 @@ def summary_lines(model: Model) -> list[tuple[str, str]]:
     return [
         ("model", f"{model.settings['model']} for {model.target.task}: {sizes}"),
         ("predicts", model.goal()),
+        *_roles(model),
         ("settings", ", ".join(f"{name}={value}" for name, value in model.chosen.items())),
         *_quality(model),
     ]

@@ -17,6 +17,7 @@ from fieldwise.features.vocabulary import keys_of
 from fieldwise.forks import refuse_after_fork
 from fieldwise.objectives.base import Observed
 from fieldwise.tables.cells import canonical
+from fieldwise.tables.interaction_matrices import InteractionMatrix
 from fieldwise.tables.sources import View, WithValues, open_table
 from fieldwise.tables.table import LABEL, Batch, Table
 
@@ -76,6 +77,10 @@ class Labelled:
         """Each of `y`, `weight`, `trials` and the ROLES is a column's name, or a value for each row."""
         refuse_after_fork()
         given = table = open_table(data)
+        if isinstance(table, InteractionMatrix):
+            if weight is not None:
+                raise FieldwiseError("The entries of a matrix of users by items are its weights. Give no others.")
+            weight = table.weights
         if y is None and implied_target:
             y = implied_target
         if isinstance(y, str) and not y:

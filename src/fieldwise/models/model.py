@@ -25,6 +25,7 @@ from fieldwise.models.scorer import Scorer
 from fieldwise.objectives import Objective
 from fieldwise.objectives.links import Link
 from fieldwise.rows import Rows
+from fieldwise.tables.interaction_matrices import InteractionMatrix, ranking_rows
 from fieldwise.tables.table import Batch, Table
 
 # Imported on demand, as some need an extra. A model file can name only these.
@@ -83,7 +84,7 @@ class Model:
 
     def reading(self, data: Any, exposure: Any = None, offset: Any = None) -> tuple[Model, Table]:
         """Gives a model and a table to predict with, where these values or columns replace those of training."""
-        table, target = self.layout.open(data), self.target
+        table, target = self._open_labelled(data), self.target
         for role, column in {"exposure": exposure, "offset": offset}.items():
             if column is not None:
                 self._check_role(role)
@@ -112,7 +113,7 @@ class Model:
 
     def labelled(self, data: Any, y: Any = None, weight: Any = None, trials: Any = None, **roles: Any) -> Labelled:
         """Opens `data` as the model reads it. All but the weight are by default the columns of training."""
-        table, target = self.layout.open(data), self.target
+        table, target = self._open_labelled(data), self.target
         implied_target = self.settings["item"] if target.task == "ranking" else None
         is_same_target = not isinstance(y, str) or table.find(y) == table.find(target.name)
         if trials is None and target.trials and (y is None or (is_same_target and table.find(target.trials))):
@@ -122,6 +123,9 @@ class Model:
         if weight is None and implied_target and target.weight:
             weight = table.find(target.weight)
         return Labelled.of(table, y, weight, trials, implied_target, **self._roles_in(table, roles))
+
+    def _open_labelled(self, data: Any) -> Table:
+        return self.layout.open(ranking_rows(data, self.settings | {"task": self.target.task}))
 
     def _roles_in(self, table: Table, given: dict[str, Any]) -> dict[str, Any]:
         roles = {role: column for role, column in given.items() if column is not None}
@@ -141,8 +145,9 @@ class Model:
         self, data: Any, y: Any = None, weight: Any = None, trials: Any = None, **roles: Any
     ) -> Labelled:
         """As `labelled`, and with the weight column of training too."""
-        table, column = self.layout.open(data), self.target.weight
-        if weight is None and column and not (weight := table.find(column)):
+        table, column = self._open_labelled(data), self.target.weight
+        has_weights = weight is not None or isinstance(table, InteractionMatrix)
+        if not has_weights and column and not (weight := table.find(column)):
             warn(
                 f"{table.label} lacks the weight column of training, {quoted(column)}, so its rows all weigh the same."
             )

@@ -10,15 +10,15 @@ import polars as pl
 
 from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError, listed
-from fieldwise.features.vocabulary import KeyIndex
 from fieldwise.models.model import Model
+from fieldwise.recommend import inputs
+from fieldwise.recommend.candidates import Bars, own_candidates, table_of_items
 from fieldwise.recommend.fold_in import fold_in
-from fieldwise.recommend.inputs import whole
 from fieldwise.recommend.recommender import Candidates, Recommender, recommender_of
-from fieldwise.rows import Rows
+from fieldwise.tables.interaction_matrices import as_pairs
 from fieldwise.tables.sources import open_table
 from fieldwise.tables.table import Batch, Table
-from fieldwise.training.data.interactions import ids_in, sets_of
+from fieldwise.training.data.interactions import Roster, ids_in
 
 
 def recommend(model: Model, users: Any = None, top: int = 10, **options: Any) -> pl.DataFrame:
@@ -33,6 +33,7 @@ def recommend_in_blocks(
     *,
     context: Mapping[str, Any] | None = None,
     candidates: Any = None,
+    exclude: Any = None,
     keep: Sequence[str] = (),
     seen: Any = None,
     include_seen: bool = False,
@@ -42,40 +43,117 @@ def recommend_in_blocks(
 ) -> Iterator[pl.DataFrame]:
     """Yields one or more frames of the user, the item, the columns in `keep`, "rank" from 1, and "score".
 
-    `users` and `candidates` are each an id, several, or a table that may also describe them; by default all
-    that the model knows. `seen` is rows that the model was not trained on.
+    The arguments are those of the estimators' `recommend`.
     """
     check_number("top", top, 1, whole=True)
-    keep, seen = columns_to_keep(keep, candidates), None if seen is None else open_table(seen)
+    keep, seen = columns_to_keep(keep, candidates), open_seen(model, seen, user, item)
     recommender = recommender_of(model, n_threads, seen, user, item)
     user, item = recommender.users.name, recommender.items.name
     check_result_names([user, item, *keep, "rank", "score"])
+    table = None if candidates is None else table_of_items(recommender, candidates)
+    per_user = table if table is not None and table.find(user) else None
+    if users is None and per_user is not None:
+        users = _distinct_users(per_user, recommender.users)
     queries, numbers = recommender.queries(users, context)
-    offered = recommender.candidates(candidates, keep, n_threads)
-    vectors = query_vectors(recommender, queries, numbers, seen, n_threads) if recommender.has_vectors else None
-    barred = recommender.seen_by(np.full(len(queries), -1) if include_seen else numbers, offered)
+    vectors = query_vectors(recommender, queries, seen, n_threads) if recommender.has_vectors else None
+
+    bars = Bars(recommender, queries, np.full(len(queries), -1) if include_seen else numbers)
     if seen is not None and not include_seen:
-        barred = _also_barred(recommender, barred, queries, offered, seen)
+        seen.match([user, item])
+        bars.add(seen)
+    if exclude is not None:
+        bars.add(table_of_items(recommender, exclude))
 
-    def frame(rows: np.ndarray, places: np.ndarray, scores: np.ndarray) -> pl.DataFrame:
-        lists, ranks = np.nonzero(places >= 0)
-        columns = {user: queries.columns[user].gather(rows[lists])}
-        columns |= {name: offered.batch.columns[name].gather(places[lists, ranks]) for name in (item, *keep)}
-        return pl.DataFrame(columns | {"rank": ranks + 1, "score": scores[lists, ranks]})
+    def frame(rows: np.ndarray, offered: Batch, places: np.ndarray, ranks: np.ndarray, scores: Any) -> pl.DataFrame:
+        columns = {user: queries.columns[user].gather(rows)}
+        columns |= {name: offered.columns[name].gather(places) for name in (item, *keep)}
+        return pl.DataFrame(columns | {"rank": ranks + 1, "score": scores})
 
-    if not len(queries) or not len(offered):
-        yield frame(np.arange(0), np.empty((0, 0), int), np.empty((0, 0)))
-    for block in recommender.lists(queries, vectors, offered, barred, top, n_threads):
+    if per_user is None:
+        offered = recommender.candidates(table, keep, n_threads)
+        blocks = _from_shared_candidates(recommender, queries, vectors, offered, bars, top, n_threads)
+    else:
+        pairs = own_candidates(recommender, queries, per_user, keep, bars, n_threads)
+        blocks = _from_own_candidates(recommender, queries, vectors, pairs, top, n_threads)
+    is_empty = True
+    for block in blocks:
+        is_empty = False
         yield frame(*block)
+    if is_empty:
+        items = recommender.catalogue.batch if table is None else inputs.whole(table, [item, *keep])
+        yield frame(np.arange(0), items, np.arange(0), np.arange(0), np.empty(0))
 
 
-def query_vectors(
-    recommender: Recommender, queries: Batch, numbers: np.ndarray, seen: Table | None, n_threads: int
-) -> np.ndarray:
-    """Gives the queries' vectors, with new users fitted to their rows in `seen`."""
+# For each line of the result: its query; then the items; and for each line its place among those, rank and prediction.
+_Lines = tuple[np.ndarray, Batch, np.ndarray, np.ndarray, np.ndarray]
+
+
+def _from_shared_candidates(
+    recommender: Recommender,
+    queries: Batch,
+    vectors: np.ndarray | None,
+    offered: Candidates,
+    bars: Bars,
+    top: int,
+    n_threads: int,
+) -> Iterator[_Lines]:
+    barred, is_closed = bars.for_each(offered), bars.for_all(offered)
+    for rows, places in recommender.best(queries, vectors, offered, barred, top, n_threads, is_closed):
+        lists, columns = np.nonzero(places >= 0)
+        pairs = rows[lists], places[lists, columns]
+        yield _in_order(recommender, queries, vectors, offered, *pairs, top, n_threads)
+
+
+def _from_own_candidates(
+    recommender: Recommender,
+    queries: Batch,
+    vectors: np.ndarray | None,
+    blocks: Iterator[tuple[np.ndarray, Candidates]],
+    top: int,
+    n_threads: int,
+) -> Iterator[_Lines]:
+    for rows, offered in blocks:
+        yield _in_order(recommender, queries, vectors, offered, rows, np.arange(len(rows)), top, n_threads)
+
+
+def _in_order(
+    recommender: Recommender,
+    queries: Batch,
+    vectors: np.ndarray | None,
+    offered: Candidates,
+    rows: np.ndarray,
+    places: np.ndarray,
+    top: int,
+    n_threads: int,
+) -> _Lines:
+    """Scores pairs of a query and a place, which come query by query, and keeps each query's `top`."""
+    if not len(rows):
+        return rows, offered.batch, places, np.arange(0), np.empty(0)
+    link = recommender.model.link
+    scores = recommender.pair_scores(queries, vectors, offered, rows, places, n_threads)
+    order = np.lexsort((places, -link.decision(scores), rows))
+    ranks = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    order, ranks = order[ranks < top], ranks[ranks < top]
+    return rows[order], offered.batch, places[order], ranks, link.predict(scores)[order]
+
+
+def _distinct_users(table: Table, users: Roster) -> pl.Series:
+    rows = inputs.whole(table, [users.name])
+    return rows.columns[users.name].gather(users.firsts(ids_in(rows, users.name)))
+
+
+def open_seen(model: Model, seen: Any, user: str | None = None, item: str | None = None) -> Table | None:
+    if seen is None:
+        return None
+    user, item = user or model.settings.get("user"), item or model.settings.get("item")
+    return open_table(as_pairs(seen, user, item) if user and item else seen)
+
+
+def query_vectors(recommender: Recommender, queries: Batch, seen: Table | None, n_threads: int) -> np.ndarray:
+    """Gives the queries' vectors, with users fitted to their fresh rows in `seen`."""
     vectors = recommender.query_vectors(queries, n_threads)
     if seen is not None:
-        fold_in(recommender, queries, numbers, vectors, seen)
+        fold_in(recommender, queries, vectors, seen)
     return vectors
 
 
@@ -88,20 +166,3 @@ def columns_to_keep(keep: Sequence[str], candidates: Any) -> list[str]:
 def check_result_names(names: list[str]) -> None:
     if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
         raise FieldwiseError(f"The result would have two columns named {listed(twice)}. Rename that column.")
-
-
-def places_among(candidates: Candidates, recommender: Recommender, ids: pl.Series) -> np.ndarray:
-    """Finds where each canonical id stands among the candidates, or −1."""
-    if candidates.is_catalogue:
-        return recommender.items.find(ids)
-    items = recommender.items
-    return KeyIndex(items.keys_of(ids_in(candidates.batch, items.name))).find(items.keys_of(ids))
-
-
-def _also_barred(recommender: Recommender, barred: Rows, queries: Batch, candidates: Candidates, seen: Table) -> Rows:
-    user, item, asked = recommender.users.name, recommender.items.name, KeyIndex()
-    rows, askers = whole(seen, [user, item]), asked.add(recommender.users.keys_of(ids_in(queries, user)))
-    places = places_among(candidates, recommender, ids_in(rows, item))
-    more = sets_of(asked.find(recommender.users.keys_of(ids_in(rows, user))), places, asked.size).take(askers)
-    owners = np.concatenate([barred.row_of_entries(), more.row_of_entries()])
-    return sets_of(owners, np.concatenate([barred.features, more.features]), len(queries))

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,13 @@ from fieldwise.recommend import inputs
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch, Table
 from fieldwise.training.data.interactions import KEY, Interactions, ids_in, sets_of, with_decimal
-from fieldwise.training.solvers.ranking.lists import QUERIES_PER_BLOCK, best_items, in_order
+from fieldwise.training.solvers.ranking.lists import QUERIES_PER_BLOCK, SCORES_PER_BLOCK, best_items
 from fieldwise.training.solvers.ranking.sides import batch_of, fields_reading, side_of, summed
 
 # These keep the scratch memory of a call to some tens of megabytes, whatever the catalogue.
 _ROWS_PER_BLOCK = 2**15  # that are encoded at a time
 _FLOATS_PER_BLOCK = 2**22
+_DRAWS_PER_BLOCK = 16  # a block of items shrinks with the draws, but no further than for this many
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Candidates:
 
 
 class Recommender:
-    """Nothing in it changes once it is made, so threads can share it."""
+    """Nothing in it changes once it is worked out, so threads can share it."""
 
     def __init__(self, model: Model, interactions: Interactions, n_threads: int = 1) -> None:
         if model.n_outputs > 1:
@@ -71,6 +73,20 @@ class Recommender:
         assert isinstance(self.model.scorer, Factorization)
         return self.model.scorer
 
+    @cached_property
+    def item_gram(self) -> np.ndarray:
+        """Σ s sᵀ over the catalogue, for the first draw."""
+        assert self.catalogue.vectors is not None
+        sums = self.catalogue.vectors[0, :, :-1]
+        blocks = (sums[start : start + _ROWS_PER_BLOCK].astype(float) for start in range(0, len(sums), _ROWS_PER_BLOCK))
+        return sum((block.T @ block for block in blocks), np.zeros((sums.shape[1],) * 2))
+
+    @property
+    def item_columns(self) -> list[str]:
+        """Names the items' id, and then what a candidate can give beside it."""
+        described = self.items.table.columns
+        return [*described, *inputs.side_columns(self.model.encoder, described)]
+
     @property
     def query_columns(self) -> list[str]:
         """Names what a query can give beside its user."""
@@ -95,14 +111,19 @@ class Recommender:
         """Gives `items` without repeats; by default the catalogue."""
         if items is None:
             return self.catalogue
-        table, described = inputs.table_of_ids(items, self.items.name), self.items.table.columns
-        known = [*described, *inputs.side_columns(self.model.encoder, described)]
-        given = inputs.whole(table, [self.items.name, *filter(table.find, known), *keep])
-        ids = ids_in(given, self.items.name)
-        given.cells(ids.name).reject((ids == "").to_numpy(), "is no id. Fill it in, or remove the row.")
-        given = given.take(ids.arg_unique().sort().to_numpy())
-        batch, numbers = inputs.described(self.model.encoder, given, self.items)
-        is_bare = not any(map(table.find, known[1:]))
+        rows = self.candidate_rows(inputs.table_of_ids(items, self.items.name), keep)
+        return self.candidates_of(rows.take(self.items.firsts(ids_in(rows, self.items.name))), n_threads)
+
+    def candidate_rows(self, table: Table, also: Sequence[str]) -> Batch:
+        """Reads the items' ids, what the table says about them, and the columns in `also`."""
+        name = self.items.name
+        rows = inputs.whole(table, [name, *filter(table.find, self.item_columns), *also])
+        rows.cells(name).reject((ids_in(rows, name) == "").to_numpy(), "is no id. Fill it in, or remove the row.")
+        return rows
+
+    def candidates_of(self, rows: Batch, n_threads: int = 1) -> Candidates:
+        batch, numbers = inputs.described(self.model.encoder, rows, self.items)
+        is_bare = rows.columns.keys().isdisjoint(self.item_columns[1:])
         if self.catalogue.vectors is not None and is_bare and (numbers >= 0).all():
             return Candidates(batch, numbers, self.catalogue.vectors[:, numbers])
         return Candidates(batch, numbers, self._item_vectors(batch, n_threads))
@@ -138,56 +159,78 @@ class Recommender:
         places[candidates.numbers] = np.arange(len(candidates))
         return sets_of(seen.row_of_entries(), places[seen.features], len(users))
 
-    def lists(
-        self, queries: Batch, vectors: np.ndarray | None, candidates: Candidates, barred: Rows, top: int, n_threads: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yields blocks of rows of `queries`, the places of their best candidates or −1, and the predictions."""
-        width = min(top, len(candidates)) * (1 if vectors is None else len(vectors) * vectors.shape[2])
+    def best(
+        self,
+        queries: Batch,
+        vectors: np.ndarray | None,
+        offered: Candidates,
+        barred: Rows,
+        top: int,
+        n_threads: int,
+        is_closed: np.ndarray | None = None,
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields blocks of rows of `queries`, each with the places of its best candidates, best first, or −1.
+
+        A query passes over its row of `barred`, and all pass over the candidates that `is_closed` picks.
+        """
+        width = min(top, len(offered)) * (1 if vectors is None else len(vectors) * vectors.shape[2])
         step = int(np.clip(_FLOATS_PER_BLOCK // max(width, 1), 1, QUERIES_PER_BLOCK))
-        for start in range(0, len(queries) * bool(len(candidates)), step):
-            rows, masked = np.arange(start, min(start + step, len(queries))), barred.slice(start, start + step)
-            if vectors is None or candidates.vectors is None:
-                yield rows, *self._by_rows(queries.take(rows), candidates.batch, masked, top, n_threads)
+        for start in range(0, len(queries) * bool(len(offered)), step):
+            rows = np.arange(start, min(start + step, len(queries)))
+            if vectors is None or offered.vectors is None:
+                score, block = partial(self._by_rows, queries, offered, rows, n_threads), _ROWS_PER_BLOCK
             else:
-                yield rows, *self._by_products(vectors[:, rows], candidates.vectors, masked, top)
+                score = partial(self._by_products, vectors[:, rows], offered.vectors)
+                block = SCORES_PER_BLOCK // min(len(vectors), _DRAWS_PER_BLOCK)
+            yield rows, best_items(score, len(offered), barred.slice(start, start + step), top, block, is_closed)[0]
 
-    def _by_products(
-        self, queries: np.ndarray, items: np.ndarray, barred: Rows, top: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        link, biases = self.model.link, queries[..., -1:].astype(np.float64)
-        queries = queries.copy("C")
-        queries[..., -1] = 1
+    def ranked(
+        self, queries: Batch, vectors: np.ndarray | None, offered: Candidates, barred: Rows, top: int, n_threads: int
+    ) -> np.ndarray:
+        """Gives all the places that `best` yields."""
+        return np.concatenate([places for _, places in self.best(queries, vectors, offered, barred, top, n_threads)])
 
-        def score(start: int, stop: int) -> np.ndarray:
-            if len(items) == 1:  # The link rises, so the product alone gives the order.
-                return queries[0] @ items[0, start:stop].T
-            draws = zip(queries, items[:, start:stop], biases, strict=True)
-            return sum(link.predict((some @ block.T + bias)[None]) for some, block, bias in draws)  # type: ignore[return-value]
-
-        best = best_items(score, items.shape[1], barred, top)[0]
-        # Again in a fixed order of sums: a matrix product's last bits depend on the shape of its blocks.
-        scores = (np.ascontiguousarray(items[:, best], np.float64) * queries[:, :, None]).sum(-1) + biases
-        if len(items) > 1:
-            return in_order(best, link.predict(scores))
-        best, scores = in_order(best, scores[0])
-        return best, link.predict(scores[None])
+    def _by_products(self, queries: np.ndarray, items: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """Gives, for some items, a number that rises with each query's prediction."""
+        with_ones = queries.copy("C")
+        with_ones[..., -1] = 1
+        if len(items) == 1:  # The link rises, so the product alone gives the order.
+            return with_ones[0] @ items[0, start:stop].T
+        scores = with_ones @ items[:, start:stop].transpose(0, 2, 1) + queries[..., -1:].astype(np.float64)
+        return self.model.link.decision(scores.reshape(len(items), -1))
 
     def _by_rows(
-        self, queries: Batch, items: Batch, barred: Rows, top: int, n_threads: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        model = replace(
-            self.model, encoder=inputs.opened(self.model.encoder, (queries, self.users), (items, self.items))
-        )
-        names = [*self.items.table.columns, *inputs.side_columns(model.encoder, self.items.table.columns)]
-        columns = with_decimal(model.encoder, items, queries.decimal).columns
+        self, queries: Batch, offered: Candidates, rows: np.ndarray, n_threads: int, start: int, stop: int
+    ) -> np.ndarray:
+        pairs = np.repeat(rows, stop - start), np.tile(np.arange(start, stop), len(rows))
+        return self.model.link.decision(self.pair_scores(queries, None, offered, *pairs, n_threads))
 
-        def score(start: int, stop: int) -> np.ndarray:
-            pairs = queries.take(np.repeat(np.arange(len(queries)), stop - start))
-            places = np.tile(np.arange(start, stop), len(queries))
-            of_items = {name: columns[name].gather(places) for name in names if name in columns}
-            return model.predict(replace(pairs, columns=pairs.columns | of_items), n_threads)
-
-        return best_items(score, len(items), barred, top, _ROWS_PER_BLOCK)
+    def pair_scores(
+        self,
+        queries: Batch,
+        vectors: np.ndarray | None,
+        offered: Candidates,
+        rows: np.ndarray,
+        places: np.ndarray,
+        n_threads: int,
+    ) -> np.ndarray:
+        """Scores query `rows[i]` with candidate `places[i]`, in the shape (draws, pairs)."""
+        if vectors is None or offered.vectors is None:
+            pairs, items = queries.take(rows), offered.batch.take(places)
+            encoder = inputs.opened(self.model.encoder, (pairs, self.users), (items, self.items))
+            columns = with_decimal(encoder, items, queries.decimal).columns
+            of_items = {name: columns[name] for name in self.item_columns if name in columns}
+            rows_of_pairs = encoder.encode(replace(pairs, columns=pairs.columns | of_items), n_threads)
+            scores = self.model.scorer.score(rows_of_pairs, n_threads)
+            if (large := ~np.isfinite(scores).all(0)).any():
+                raise FieldwiseError(f"{pairs.place(large.argmax())} has values too large to score. Scale them down.")
+            return scores
+        scores = np.empty((len(vectors), len(rows)))
+        for out, left, right in zip(scores, vectors, offered.vectors, strict=True):
+            # In a fixed order of sums: a matrix product's last bits depend on the shape of its blocks.
+            left, right = (np.ascontiguousarray(side, np.float64) for side in (left[rows], right[places]))
+            out[:] = (left[:, :-1] * right[:, :-1]).sum(1) + left[:, -1] + right[:, -1]
+        return scores
 
 
 _KEPT: dict[int, Recommender] = {}  # by the id of the model, for as long as that lives

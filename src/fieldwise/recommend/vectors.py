@@ -7,10 +7,12 @@ import numpy as np
 import polars as pl
 
 from fieldwise.checks import check_number
+from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.models.model import Model
-from fieldwise.recommend.lists import check_result_names, columns_to_keep, places_among, query_vectors
+from fieldwise.recommend import inputs
+from fieldwise.recommend.candidates import places_among
+from fieldwise.recommend.lists import check_result_names, columns_to_keep, open_seen, query_vectors
 from fieldwise.recommend.recommender import Candidates, Recommender, recommender_of
-from fieldwise.tables.sources import open_table
 from fieldwise.training.data.interactions import ids_in, sets_of
 from fieldwise.training.solvers.ranking.lists import best_products, in_order
 
@@ -45,8 +47,8 @@ def user_vectors(
 ) -> pl.DataFrame:
     """Gives each user's (s, 1, bias), in the units of the raw score."""
     recommender = recommender_of(model, n_threads)
-    queries, numbers = recommender.queries(users, context)
-    vectors = query_vectors(recommender, queries, numbers, None if seen is None else open_table(seen), n_threads)
+    queries = recommender.queries(users, context)[0]
+    vectors = query_vectors(recommender, queries, open_seen(model, seen), n_threads)
     scaled = model.link.scale * np.column_stack([_sums(vectors) / len(vectors), np.ones(len(queries))])
     joined = np.column_stack([scaled, model.link.raw(vectors[..., -1].mean(0))])
     return _frame(queries.columns[recommender.users.name], joined)
@@ -57,6 +59,17 @@ def _directions(vectors: np.ndarray) -> np.ndarray:
     return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), np.float32(1e-30))
 
 
+def _is_described(recommender: Recommender, items: Candidates) -> np.ndarray:
+    """Tells whether the request or a side table says anything about each item beyond its id."""
+    batch, is_described = items.batch, np.zeros(len(items), bool)
+    for name in batch.columns.keys() & recommender.item_columns[1:]:
+        is_described |= batch.columns[name].is_not_null().to_numpy()
+    for coder in recommender.model.encoder.coders:
+        if isinstance(coder, SideTableCoder) and coder.source == recommender.items.name:
+            is_described |= coder.encode(batch).flat_lengths() > 0
+    return is_described
+
+
 def similar_items(
     model: Model,
     items: Any = None,
@@ -64,6 +77,7 @@ def similar_items(
     candidates: Any = None,
     keep: Sequence[str] = (),
     n_threads: int = 1,
+    exclude: Any = None,
 ) -> pl.DataFrame:
     """Lists, for each item, the others whose s has the largest cosine with its directions."""
     check_number("top", top, 1, whole=True)
@@ -72,11 +86,14 @@ def similar_items(
     check_result_names([name, "similar", *keep, "rank", "score"])
     asked, offered = recommender.candidates(items, (), n_threads), recommender.candidates(candidates, keep, n_threads)
     directions, others = (_directions(_vectors_of(recommender, some)) for some in (asked, offered))
-    asked.batch.cells(name).reject(
-        (asked.numbers < 0) & ~directions.any(1), "is unknown to the model, and nothing describes it. Check the id."
-    )
+    is_unknown = (asked.numbers < 0) & ~(_is_described(recommender, asked) & directions.any(1))
+    asked.batch.cells(name).reject(is_unknown, "is unknown to the model, and nothing describes it. Check the id.")
+    is_closed = np.zeros(len(offered) + 1, bool)  # The last is for ids that are not on offer.
+    if exclude is not None:
+        excluded = ids_in(inputs.whole(inputs.table_of_ids(exclude, name), [name]), name)
+        is_closed[places_among(offered, recommender, excluded)] = True
     places = places_among(offered, recommender, ids_in(asked.batch, name))
-    best = best_products(directions, others, sets_of(np.arange(len(asked)), places, len(asked)), top)
+    best = best_products(directions, others, sets_of(np.arange(len(asked)), places, len(asked)), top, is_closed)
     cosines = np.empty(best.shape)
     for rank, column in enumerate(best.T):
         cosines[:, rank] = (directions.astype(np.float64) * others[column]).sum(1).clip(-1, 1)

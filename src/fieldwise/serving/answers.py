@@ -11,6 +11,7 @@ from fieldwise.features.records.encoder import RecordEncoder, for_records
 from fieldwise.features.unseen import Watch
 from fieldwise.models.model import Model
 from fieldwise.recommend.lists import recommend as best_items
+from fieldwise.recommend.vectors import similar_items
 from fieldwise.serving import ranking
 from fieldwise.serving.scoring import score_records
 from fieldwise.tables.vectors import is_spark_vector
@@ -114,15 +115,30 @@ def _ids_or_rows(model: Model, body: dict, key: str, limit: int) -> list:
     return given
 
 
-def recommend(model: Model, body: Any, watch: Watch | None = None) -> dict[str, list]:
-    _check_keys(body, ["users"], ("top", "context", "candidates", "include_seen"))
+def _list_options(model: Model, body: dict) -> dict[str, Any]:
+    """Checks the keys that /recommend and /similar share, and gives all that are not null."""
     options = {key: value for key, value in body.items() if value is not None}
-    options["users"] = _ids_or_rows(model, body, "users", MAX_USERS)
-    if "candidates" in options:
-        _ids_or_rows(model, body, "candidates", MAX_ROWS)
-    _check_rows(model, [options.get("context", {})], "context")
-    if type(options.get("include_seen", False)) is not bool:
-        raise FieldwiseError("'include_seen' must be true or false.")
+    for key in options.keys() & {"candidates", "exclude"}:
+        _ids_or_rows(model, body, key, MAX_ROWS)
     if type(top := options.get("top", 1)) is not int or not 1 <= top <= MAX_TOP:
         raise FieldwiseError(f"'top' must be a whole number from 1 to {MAX_TOP:,}; got {quoted(top)}.")
+    return options
+
+
+def recommend(model: Model, body: Any, watch: Watch | None = None) -> dict[str, list]:
+    _check_keys(body, ["users"], ("top", "context", "candidates", "exclude", "seen", "include_seen"))
+    _ids_or_rows(model, body, "users", MAX_USERS)
+    options = _list_options(model, body)
+    _check_rows(model, [options.get("context", {})], "context")
+    if "seen" in options:
+        _check_rows(model, _list_in(body, "seen", MAX_ROWS), "seen row")  # Text would be taken for a path.
+        options["seen"] = options["seen"] or None
+    if type(options.get("include_seen", False)) is not bool:
+        raise FieldwiseError("'include_seen' must be true or false.")
     return {"recommendations": best_items(model, **options).to_dicts()}
+
+
+def similar(model: Model, body: Any, watch: Watch | None = None) -> dict[str, list]:
+    _check_keys(body, ["items"], ("top", "candidates", "exclude"))
+    _ids_or_rows(model, body, "items", MAX_USERS)
+    return {"similar": similar_items(model, **_list_options(model, body)).to_dicts()}

@@ -95,6 +95,7 @@ def create_app(live: LiveModel, token: bytes | None = None) -> FastAPI:
         ("/predict", answers.predict, _SHORT_BODY),
         ("/rank", answers.rank, _SHORT_BODY),
         ("/recommend", answers.recommend, 0),  # Its work grows with the catalogue.
+        ("/similar", answers.similar, 0),
     ):
         app.add_route(route, _endpoint(route, answer, live, metrics, token, short_body), ["POST"])
 

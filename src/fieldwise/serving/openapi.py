@@ -80,8 +80,12 @@ def describe(model: Model, has_token: bool) -> Schema:
     row, numbers, id_or_row = _row(model), _array({"type": "number"}), {"anyOf": [_ID, _PART]}
     options = {
         "top": {"type": "integer", "minimum": 1, "maximum": MAX_TOP, "default": 10},
-        "context": _PART,
         "candidates": _array(id_or_row, MAX_ROWS),
+        "exclude": _array(id_or_row, MAX_ROWS),
+    }
+    for_users = {
+        "context": _PART,
+        "seen": _array(_PART, MAX_ROWS),
         "include_seen": {"type": "boolean", "default": False},
     }
     predicted = {"predictions": numbers}
@@ -96,8 +100,13 @@ def describe(model: Model, has_token: bool) -> Schema:
         ),
         "/recommend": _post(
             "The best items for users",
-            _object({"users": _array(id_or_row, MAX_USERS)}, options),
+            _object({"users": _array(id_or_row, MAX_USERS)}, options | for_users),
             {"recommendations": _array({"type": "object"})},
+        ),
+        "/similar": _post(
+            "The items most like each item, for an FM",
+            _object({"items": _array(id_or_row, MAX_USERS)}, options),
+            {"similar": _array({"type": "object"})},
         ),
         "/health": {"get": _get("Whether a warm model is being served") | {"security": []}},
         "/metrics": {"get": _get("Counters and timings for Prometheus")},

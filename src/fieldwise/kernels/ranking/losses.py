@@ -50,8 +50,8 @@ def softmax(positives: Any, weights: Any, n_positives: int, negatives: Any, n: i
         sums = sums + odds
     mass, scale = np.float64(total(sums)), 0.0
     for p in range(n_positives):
-        margin = min(np.float64(positives[p] - shift), -_LEAST_EXPONENT)
-        normaliser = mass + math.exp(margin)
+        margin = float(min(positives[p] - shift, -_LEAST_EXPONENT))
+        normaliser = mass + math.exp(np.float64(margin))
         losses[p] = math.log(normaliser) - margin
         positives[p] = -weights[p] * mass / normaliser
         scale += weights[p] / normaliser

@@ -111,6 +111,10 @@ class Roster:
         """Gives the number of each canonical id, or −1."""
         return self._index.find(self.keys_of(ids))
 
+    def firsts(self, ids: pl.Series) -> np.ndarray:
+        """Gives the place at which each distinct id first stands, in rising order."""
+        return np.sort(np.unique(self.keys_of(ids), return_index=True)[1])
+
     def descriptions(self, numbers: np.ndarray) -> dict[str, pl.Series]:
         """Gives the other columns at `numbers`, with empty cells for −1."""
         picks = pl.Series(np.where(numbers < 0, np.nan, numbers), nan_to_null=True).cast(pl.UInt32)

@@ -25,7 +25,6 @@ from fieldwise.training.data.side_roles import SideRoles
 from fieldwise.training.data.splits import Split
 from fieldwise.training.settings import Settings, Stream
 from fieldwise.training.solvers.ranking import search, validation
-from fieldwise.training.solvers.ranking.base import LISTS_PER_EPOCH
 from fieldwise.training.solvers.ranking.choices import Positives
 from fieldwise.training.solvers.ranking.ials import obstacle
 from fieldwise.training.solvers.ranking.latest import LatestOfEachUser, time_column
@@ -137,7 +136,7 @@ class RankingBackend(Backend):
         assert isinstance(problem, RankingProblem)
         if not problem.valid or not problem.validation:
             return {"n_valid_rows": 0}
-        ndcgs = {"ndcg": 1 - best["valid_loss"], "popularity_ndcg": problem.validation.popularity_ndcg(LISTS_PER_EPOCH)}
+        ndcgs = {"ndcg": 1 - best["valid_loss"], "popularity_ndcg": problem.validation.popularity_ndcg()}
         return {"n_valid_rows": problem.valid.n_rows, "top": validation.TOP} | ndcgs
 
     def background(self, problem: Problem, settings: Settings) -> Rows:

@@ -14,8 +14,6 @@ from fieldwise.training.settings.groups import CommonSettings, RankingSettings
 from fieldwise.training.solvers.base import Solver
 from fieldwise.training.solvers.ranking.problem import RankingProblem
 
-LISTS_PER_EPOCH = 2000  # enough to follow one run, whose epochs err alike, and cheaper than an epoch
-
 
 def loss_of(settings: Settings) -> str:
     return settings.loss or RANKING_LOSSES[0]
@@ -49,4 +47,5 @@ class RankingSolver(Solver):
 
     def validate(self, valid: Any) -> float:
         """Gives one less the NDCG of the held-out rows."""
-        return 1 - self.ndcg(LISTS_PER_EPOCH)
+        assert self.problem.validation
+        return 1 - self.ndcg(self.problem.validation.lists_per_epoch)

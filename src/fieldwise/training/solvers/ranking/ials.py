@@ -36,6 +36,14 @@ def confidences_of(weights: np.ndarray, typical_weight: float, confidence: float
     return (confidence * np.log2(1 + weights.astype(float) / typical_weight)).astype(np.float32)
 
 
+def saved_pair_weights(optimizer: dict[str, Any], n_pairs: int) -> np.ndarray:
+    """Gives the weight of each pair that a model saw. Where they are all alike, it keeps only one."""
+    weights = optimizer["pair_weights"]
+    if np.shape(weights) not in ((1,), (n_pairs,)):
+        raise FieldwiseError("The model file is inconsistent: its weights do not fit who saw what. Train it again.")
+    return np.broadcast_to(weights, n_pairs)
+
+
 def obstacle(sides: Sides) -> str | None:
     """Says why iALS cannot fit these columns, if it cannot."""
     for role, rows, id_fields in (("user", sides.users, sides.user_ids), ("item", sides.catalogue, sides.item_ids)):
@@ -120,7 +128,9 @@ class IALSSolver(RankingSolver):
 
     def _with_old_weights(self, start: Model) -> np.ndarray:
         old, weights = Interactions.from_state(start.extras[KEY]).seen, self.problem.pair_weights.copy()
-        weights[np.searchsorted(pair_keys(self.problem.liked), pair_keys(old))] += start.optimizer["pair_weights"]
+        weights[np.searchsorted(pair_keys(self.problem.liked), pair_keys(old))] += saved_pair_weights(
+            start.optimizer, len(old.features)
+        )
         return weights
 
     def _adopt(self, start: Model) -> tuple[np.ndarray, np.ndarray]:

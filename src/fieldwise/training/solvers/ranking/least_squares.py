@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -37,13 +37,13 @@ def gram_of(vectors: np.ndarray, n_threads: int = 1) -> np.ndarray:
     return np.triu(upper) + np.triu(upper, 1).T
 
 
-def _in_blocks(vectors: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    blocks = aligned_zeros(vectors.shape[1] // LANES, len(vectors), LANES) if out is None else out
+def _in_blocks(vectors: np.ndarray) -> np.ndarray:
+    blocks = aligned_zeros(vectors.shape[1] // LANES, len(vectors), LANES)
     ials.split_into_blocks(vectors, blocks)
     return blocks
 
 
-def penalties_of(masses: np.ndarray, mean_mass: float, l2: float, exponent: float) -> np.ndarray:
+def penalties_of(masses: Any, mean_mass: float, l2: float, exponent: float) -> Any:
     """Gives each row's λ. Its mass is its total confidence, over all of the other side, met or not."""
     return l2 * (masses / mean_mass) ** exponent
 
@@ -71,10 +71,6 @@ class Side:
         some.vectors[: len(rows)] = self.vectors[rows]
         return some
 
-    @cached_property
-    def _blocks(self) -> np.ndarray:
-        return aligned_zeros(self.vectors.shape[1] // LANES, len(self.vectors), LANES)
-
     def _spans(self, n_threads: int) -> list[tuple[int, int]]:
         """Cuts the rows into runs of about equal work, the same number for each thread."""
         work = offsets_of(np.diff(self.pairs.offsets[::LANES]) + LANES * _ROW_WORK)
@@ -85,7 +81,7 @@ class Side:
     def solve(self, other: Side, gram: np.ndarray, n_passes: int, n_threads: int) -> np.ndarray:
         """Steps every block of every row against `other`, whose Gramian is `gram`. Returns each pair's new score."""
         self.pairs.check(len(other.vectors), 1)
-        blocks, gram_blocks = _in_blocks(other.vectors, other._blocks), _in_blocks(gram.astype(np.float32))
+        blocks, gram_blocks = _in_blocks(other.vectors), _in_blocks(gram.astype(np.float32))
         scores = np.empty(len(self.pairs.features), np.float32)
 
         def update(span: tuple[int, int]) -> None:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fieldwise.features.vocabulary import KeyIndex, keys_of
+from fieldwise.features.vocabulary import KeyIndex
 from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Dataset, Piece, Store
 from fieldwise.training.data.interactions import ids_in, sets_of
@@ -37,7 +37,7 @@ def encode(
     for batch in table.batches([*encoder.sources, roster.name, items.name, *(split.columns if split else ())]):
         ids = ids_in(batch, roster.name)
         users = roster.find(ids)
-        users[users < 0] = len(roster) + strangers.add(keys_of(ids)[users < 0])
+        users[users < 0] = len(roster) + strangers.add(roster.keys_of(ids)[users < 0])
         queries = side_of(encoder, batch, sides.query_fields, settings.n_threads)
         choices = Choices(queries, users, items.find(ids_in(batch, items.name)), table.weights(batch))
         is_held = split.held_out(batch, users) if split else np.zeros(len(batch), bool)

@@ -19,9 +19,9 @@ from fieldwise.training.solvers.ranking.base import loss_of
 from fieldwise.training.solvers.ranking.ials import IALSSolver, obstacle, rounded
 from fieldwise.training.solvers.ranking.problem import RankingProblem
 from fieldwise.training.solvers.ranking.sampled import SampledSolver
+from fieldwise.training.solvers.ranking.validation import MOST_LISTS
 from fieldwise.training.tuning.choice import Choice
 
-_LISTS_PER_TRIAL = 8000  # two trials' NDCGs then differ by chance by about 0.5%
 _TRIAL_SWEEPS = 5  # bring iALS within about 1% of where it ends
 _PROBE_EPOCHS = 6  # after which the sampled solver gains less than it did in the last half of them, or little more
 _EARLY_EPOCH = 10  # a sampled model that is at its best by then overfits
@@ -45,9 +45,9 @@ class _Plan:
 _ALL_OF_IALS = ("l2", "confidence", "n_factors", "l2", "l2_exponent")
 _ALL_OF_SAMPLED = ("n_factors", "l2", "l2_exponent", "learning_rate")
 _PLANS = {
-    ("ials", "low"): _Plan(("l2", "n_factors"), 2, 128),
-    ("ials", "normal"): _Plan(_ALL_OF_IALS, 4, 256),
-    ("ials", "high"): _Plan(_ALL_OF_IALS * 2, 8, 1024),
+    ("ials", "low"): _Plan(("l2", "n_factors"), 4, 128),
+    ("ials", "normal"): _Plan(_ALL_OF_IALS, 8, 256),
+    ("ials", "high"): _Plan(_ALL_OF_IALS * 2, 12, 1024),
     ("adagrad", "low"): _Plan((), 0, 64),
     ("adagrad", "normal"): _Plan(("n_factors", "l2"), 4, 128),
     ("adagrad", "high"): _Plan(_ALL_OF_SAMPLED * 2, 8, 512),
@@ -79,9 +79,9 @@ def _shifting_exponent(step: float) -> _Move:
 # For each setting, the ways to move, the likeliest first. A step is about the least that changes NDCG by 1%.
 # iALS needs more penalty with more factors, and with the root of the confidence.
 _IALS_MOVES = {
-    "l2": [_scaling(l2=1 / 1.5), _scaling(l2=1.5)],
+    "l2": [_scaling(l2=1.25), _scaling(l2=1 / 1.25)],
     "confidence": [_scaling(confidence=1 / 2.25, l2=1 / 1.5), _scaling(confidence=2.25, l2=1.5)],
-    "n_factors": [_resizing(2), _resizing(2, 1.3), _resizing(1 / 2)],
+    "n_factors": [_resizing(2), _resizing(2, 1.25), _resizing(1 / 2)],
     "l2_exponent": [_shifting_exponent(0.5), _shifting_exponent(-0.5)],
 }
 _SAMPLED_MOVES = {
@@ -133,7 +133,7 @@ class _Search:
         self.progress.stage("Trying iALS", n_sweeps * self.problem.train.n_rows)
         for number in range(1, n_sweeps + 1):
             solver.epoch(number, self.progress)
-        return {"ndcg": solver.ndcg(_LISTS_PER_TRIAL)}
+        return {"ndcg": solver.ndcg(MOST_LISTS)}
 
     def _sampled_run(self, settings: Resolved) -> Run:
         self.progress.settings(settings.reported())
@@ -143,7 +143,7 @@ class _Search:
         run, self._probe = self._probe or self._sampled_run(settings), None
         run.finish(settings.max_epochs, self.progress, self.checkpoint, stage)
         assert self.problem.validation
-        ndcg = self.problem.validation.ndcg(run.scorer(), _LISTS_PER_TRIAL, settings.n_threads)  # type: ignore[arg-type]
+        ndcg = self.problem.validation.ndcg(run.scorer(), MOST_LISTS, settings.n_threads)  # type: ignore[arg-type]
         return {"ndcg": ndcg, "run": run.outcome()}
 
     def _sampled_forecast(self) -> float:
@@ -153,7 +153,7 @@ class _Search:
         run.finish(min(settings.max_epochs, _PROBE_EPOCHS), self.progress, Checkpoint(), "probe")
         recent_gain = run.history[(len(run.history) - 1) // 2]["valid_loss"] - run.history[-1]["valid_loss"]
         assert isinstance(run.solver, SampledSolver)
-        return run.solver.ndcg(_LISTS_PER_TRIAL) + max(recent_gain, 0)
+        return run.solver.ndcg(MOST_LISTS) + max(recent_gain, 0)
 
     def _moves(self, best: _Trial, name: str) -> list[_Move]:
         if best.run is None:
@@ -185,20 +185,21 @@ class _Search:
             best = trial
         return best
 
-    def _may_win(self, trial: _Trial, other: _Trial) -> bool:
-        return self.given.effort == "high" or trial.ndcg * _HEADROOM[trial.settings.solver] >= other.ndcg
+    def _tuned_if_hopeful(self, trial: _Trial, other_ndcg: float) -> _Trial:
+        may_win = self.given.effort == "high" or trial.ndcg * _HEADROOM[trial.settings.solver] >= other_ndcg
+        return self.tuned(trial) if may_win else trial
 
     def race(self) -> _Trial:
-        """iALS goes first, since its trials are the quicker."""
-        ials = self.trial(self.start("ials"))
-        if not self.is_thorough and self.checkpoint.once("forecast", self._sampled_forecast) < ials.ndcg:
-            self._probe = None
-            return self.tuned(ials)
+        """iALS goes first, since its trials are the quicker. One that is asked for twice is made once."""
+        first_ials = self.trial(self.start("ials"))
+        if not self.is_thorough:
+            forecast = self.checkpoint.once("forecast", self._sampled_forecast)
+            if (ials := self._tuned_if_hopeful(first_ials, forecast)).ndcg > forecast:
+                return ials
         sampled = self.trial(self.start("adagrad"))
-        if self._may_win(ials, sampled):
-            ials = self.tuned(ials)
-        if self._may_win(sampled, ials):
-            sampled = self.tuned(sampled)
+        ials = self._tuned_if_hopeful(first_ials, sampled.ndcg)
+        if self.is_thorough or sampled.ndcg >= ials.ndcg:  # On many rows, its trials are too dear to spend on a hope.
+            sampled = self._tuned_if_hopeful(sampled, ials.ndcg)
         return ials if ials.ndcg > sampled.ndcg else sampled
 
 

@@ -19,6 +19,9 @@ from fieldwise.training.solvers.ranking.lists import best_items, list_metrics
 from fieldwise.training.solvers.ranking.sides import Sides, summed
 
 TOP = 50  # longer than a usual list, so that chance moves its NDCG less
+MOST_LISTS = 8000  # two models' NDCGs on these differ by chance by about 0.5%
+_FEWEST_LISTS = 2000  # are enough to follow one run, whose epochs err alike
+_SCORES_PER_EPOCH = 30_000_000  # take less time than an epoch on a million rows
 _QUERIES, _ITEMS = 256, 256 + LANES  # a block's scores stay in the cache; rows of 2ⁿ floats would collide there
 
 
@@ -59,6 +62,10 @@ class Validation:
             kinds.append(shuffled(held.queries, held.users, Rows.of(held.items)))
         return cls(kinds, sides.catalogue, liked, popularity)
 
+    @property
+    def lists_per_epoch(self) -> int:
+        return int(np.clip(_SCORES_PER_EPOCH // len(self.popularity), _FEWEST_LISTS, MOST_LISTS))
+
     def ndcg(self, fm: Factorization, most_lists: int, n_threads: int) -> float:
         """Gives the mean over the kinds of list, each measured on its first `most_lists`."""
         items, ndcgs = summed(fm, self.catalogue, n_threads)[0], []
@@ -69,10 +76,10 @@ class Validation:
             ndcgs.append(self._ndcg(lists, queries, items, n_threads))
         return float(np.mean(ndcgs))
 
-    def popularity_ndcg(self, most_lists: int) -> float:
-        """Gives the same for lists by each item's number of users."""
+    def popularity_ndcg(self) -> float:
+        """Gives an epoch's measure for lists by each item's number of users."""
         items = self.popularity[:, None].astype(np.float32)
-        ones = (np.ones((min(len(lists.users), most_lists), 1)) for lists in self.kinds)
+        ones = (np.ones((min(len(lists.users), self.lists_per_epoch), 1)) for lists in self.kinds)
         return float(np.mean([self._ndcg(*pair, items, 1) for pair in zip(self.kinds, ones, strict=True)]))
 
     def _ndcg(self, lists: Lists, queries: np.ndarray, items: np.ndarray, n_threads: int) -> float:

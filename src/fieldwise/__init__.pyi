@@ -9,6 +9,7 @@ from .estimators.deep import (
     WideDeepClassifier,
     WideDeepRegressor,
 )
+from .estimators.diffing import diff
 from .estimators.factorization import FFMClassifier, FFMRegressor, FMClassifier, FMRegressor
 from .estimators.loading import load
 from .estimators.plotting import (
@@ -64,6 +65,7 @@ __all__ = [
     "WideDeepClassifier",
     "WideDeepRegressor",
     "compare",
+    "diff",
     "load",
     "plot_calibration",
     "plot_explanation",

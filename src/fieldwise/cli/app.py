@@ -21,6 +21,9 @@ _COMMANDS = {
     "evaluate": ("evaluate", "Measure a model on labelled rows."),
     "inspect": ("inspect", "Show what a model file holds."),
     "compare": ("compare", "Train several kinds of model on one split, and keep the best."),
+    "diff": ("diff", "Say whether a new model is better than an old one."),
+    "calibrate": ("calibrate", "Correct a model's predictions to suit fresh rows."),
+    "compact": ("compact", "Write a small file of a model, for serving."),
     "recommend": ("recommend", "List the best items for users."),
     "explain": ("explain", "Split each row's score into named parts."),
     "report": ("report", "Write a page of metrics and plots."),
@@ -50,11 +53,11 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 2 for a user's mistake, 130 after Ctrl-C."""
+    """Run a command and return its exit status: 1 for a check that failed, 2 for a user's mistake, 130 after Ctrl-C."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            app(arguments, print_error=False, exit_on_error=False)
+            status = app(arguments, print_error=False, exit_on_error=False)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
@@ -74,7 +77,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    return 0
+    return status or 0
 
 
 def main() -> None:

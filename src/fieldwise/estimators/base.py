@@ -161,7 +161,7 @@ class Estimator(BaseEstimator):
     def _predictions(self, X: Any, exposure: Any = None, offset: Any = None) -> np.ndarray:
         return self._for_each_row(X, self._model.link.predict, exposure, offset)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, compact: bool = False) -> None:
         """Write the encoder and the parameters to one file, which `fieldwise.load` and the commands read.
 
         Parameters
@@ -169,9 +169,17 @@ class Estimator(BaseEstimator):
         path : str or path
             The file to write. One that is there is replaced only once the new one is whole. It cannot be a file
             that the model learnt from, nor, after `partial_fit`, its own file if another model was saved there since.
+        compact : bool, default=False
+            Write a much smaller file, which scores almost the same but cannot be updated or give Shapley values.
+            The estimator itself stays whole.
         """
         model, path = self._model, Path(path).expanduser()
         check_not_an_input(path, self._inputs)
+        if compact and not model.compaction:
+            from fieldwise.release.compaction import compacted
+
+            check_not_an_input(path, [self._origin.path] if self._origin else [])
+            model = compacted(model)
         with exclusive(path):
             if self._origin and self._is_updated:
                 self._origin.check_unchanged(path)

@@ -12,6 +12,7 @@ from fieldwise.evaluation.outcomes import Outcomes
 from fieldwise.explain.explainer import Explainer, score_units
 from fieldwise.explain.importance import Importance
 from fieldwise.limits import thread_count
+from fieldwise.release.calibration import check_can_calibrate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -154,8 +155,7 @@ def plot_calibration(
     >>> fw.plot_calibration(model, rows).figure.savefig("plot.png")
     """
     fitted = model._model
-    if fitted.target.task == "ranking" or fitted.objective.needs_groups:
-        raise FieldwiseError("This model's scores only put rows in order, so it has no calibration to plot.")
+    check_can_calibrate(fitted)
     data = fitted.labelled(X, flat_targets(y), sample_weight, **columns)
     outcomes = Outcomes.of(fitted, data, (), thread_count(model.n_jobs))
     return _drawn(ax, "coverage" if "coverage" in fitted.objective.metrics else "calibration", outcomes)

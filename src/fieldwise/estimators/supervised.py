@@ -17,8 +17,10 @@ from fieldwise.estimators.recommending import Recommends
 from fieldwise.estimators.scoring import Ranks
 from fieldwise.evaluation.outcomes import evaluate
 from fieldwise.features.target import Target, as_label
+from fieldwise.forks import watched_after_fork
 from fieldwise.limits import MAX_CLASSES, thread_count
 from fieldwise.objectives import Binary, Softmax
+from fieldwise.training.inputs import files_read
 
 
 class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
@@ -114,6 +116,50 @@ class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
             X, flat_targets(y), sample_weight, trials, exposure=exposure, offset=offset, group=group
         )
         return evaluate(self._model, data, by, user, thread_count(self.n_jobs), top)
+
+    @watched_after_fork
+    def calibrate(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        trials: Any = None,
+        exposure: Any = None,
+        offset: Any = None,
+    ) -> Self:
+        """Correct the predictions to suit fresh rows, by a rising function of the raw score.
+
+        The correction is saved with the model, and replaces any earlier one. `partial_fit` drops it.
+
+        Parameters
+        ----------
+        X : frame, matrix, path, list of paths or Files
+            Rows like those to come, which the model was not trained on.
+        y : str or array-like of shape (rows,), default=None
+            The target: a column's name, or a value for each row. By default it is the column of training.
+        sample_weight : str or array-like of shape (rows,), default=None
+            How much each row counts: a column's name, or a value for each row.
+        trials : str or array-like of shape (rows,), default=None
+            Each row's number of chances, such as impressions. `y` then counts the positives among them.
+        exposure : str, float or array-like of shape (rows,), default=None
+            For the losses poisson and tweedie: each row's time at risk, or other size.
+            By default it is the column of training.
+        offset : str, float or array-like of shape (rows,) or (rows, classes), default=None
+            A base score that is added to the raw score. By default it is the column of training.
+
+        Returns
+        -------
+        self
+            The calibrated estimator.
+        """
+        from fieldwise.release.calibration import calibrated, check_can_calibrate
+
+        check_can_calibrate(model := self._model)
+        data = model.labelled(X, flat_targets(y), sample_weight, trials, exposure=exposure, offset=offset)
+        self._fitted = calibrated(model, data, thread_count(self.n_jobs))
+        self._inputs, self._is_updated = self._inputs | files_read({}, data), True
+        return self
 
 
 class Classifier(ClassifierMixin, Supervised):

@@ -12,10 +12,16 @@ from fieldwise.objectives.queries import TOP, Queries
 Metrics = dict[str, float | None]
 CALIBRATION_BINS = 10
 _TOP_CLASSES = 5
+OF_QUERIES = ("ndcg", "map", "mrr")
+# The calibration ratio and a quantile's coverage are in neither: each is best at a value in between.
+HIGHER_IS_BETTER = {"auc", "user_auc", "r2", "accuracy", "macro_f1", "top_k_accuracy", "recall", *OF_QUERIES}
+LOWER_IS_BETTER = {"logloss", "normalized_entropy", "calibration_error", "rmse", "mae", "deviance", "pinball"}
 
 
-def grouped_auc(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> float | None:
-    """The mean AUC of the groups that have both labels, by their weight. Ties count half."""
+def auc_by_group(
+    predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives, in rising order of the groups, each one's AUC and its weight: 0 unless it has both labels."""
     order = np.lexsort((predictions, groups))
     predictions, targets, weights, groups = (array[order] for array in (predictions, targets, weights, groups))
     ties = np.flatnonzero(np.r_[True, (np.diff(predictions) != 0) | (np.diff(groups) != 0)])
@@ -27,17 +33,24 @@ def grouped_auc(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarra
         np.add.reduceat(array, firsts) for array in (positive * (below + negative / 2), positive, negative)
     )
     both = positive * negative > 0
-    if not both.any():
-        return None
-    return float(np.average(won[both] / (positive * negative)[both], weights=(positive + negative)[both]))
+    return won / np.where(both, positive * negative, 1), (positive + negative) * both
+
+
+def grouped_auc(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> float | None:
+    """The mean AUC of the groups that have both labels, by their weight. Ties count half."""
+    aucs, sizes = auc_by_group(predictions, targets, weights, groups)
+    return float(np.average(aucs, weights=sizes)) if sizes.any() else None
+
+
+def calibration_bins(predictions: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.quantile(predictions, np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS), predictions)
 
 
 def calibration_curve(
     predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Mean prediction, mean target and weight of each tenth of the predictions."""
-    edges = np.quantile(predictions, np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS)
-    bins = np.searchsorted(edges, predictions)
+    bins = calibration_bins(predictions)
     predicted, observed, sizes = (np.bincount(bins, weights * values) for values in (predictions, targets, 1))
     return predicted[sizes > 0] / sizes[sizes > 0], observed[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0]
 
@@ -99,19 +112,22 @@ def _macro_f1(chances: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> 
     return float((2 * counts.diagonal()[sizes > 0] / sizes[sizes > 0]).mean())
 
 
-def _top_k_accuracy(chances: np.ndarray, targets: np.ndarray, weights: np.ndarray, top: int) -> float:
+def is_in_top(chances: np.ndarray, targets: np.ndarray, top: int) -> np.ndarray:
     """Of classes that are tied, the earlier ranks first, as in `predict`."""
     true = np.take_along_axis(chances, targets.astype(np.intp)[:, None], 1)
     is_ahead = (chances > true) | ((chances == true) & (np.arange(chances.shape[1]) < targets[:, None]))
-    return float(np.average(is_ahead.sum(1) < top, weights=weights))
+    return is_ahead.sum(1) < top
+
+
+def by_query(queries: Queries, top: int) -> dict[str, np.ndarray]:
+    return {"ndcg": queries.ndcg(top), "map": queries.average_precision(), "mrr": queries.reciprocal_rank()}
 
 
 def query_metrics(scores: np.ndarray, observed: Observed, top: int) -> Metrics:
     """Gives the means over the queries that have a relevant row."""
     queries = Queries.of(scores, observed)
-    by_query = {"ndcg": queries.ndcg(top), "map": queries.average_precision(), "mrr": queries.reciprocal_rank()}
     counts = {"queries": int(np.count_nonzero(queries.weights)), "top": top}
-    return counts | {name: queries.mean(values) for name, values in by_query.items()}
+    return counts | {name: queries.mean(values) for name, values in by_query(queries, top).items()}
 
 
 # The other metrics of single rows. Each takes predictions, targets and weights, and gives None where undefined.
@@ -134,7 +150,7 @@ def metrics_of(objective: Objective, predictions: np.ndarray, observed: Observed
             found[name] = objective.reported(np.average(objective.losses(*arrays[:2]), weights=observed.weights))
         elif name == "top_k_accuracy":
             top = top or min(_TOP_CLASSES, objective.n_outputs - 1)
-            found |= {"top": top, name: _top_k_accuracy(*arrays, top)}
+            found |= {"top": top, name: float(np.average(is_in_top(*arrays[:2], top), weights=observed.weights))}
         elif name in BY_ROW:
             found[name] = float(np.average(BY_ROW[name](*arrays[:2]), weights=observed.weights))
         elif name in METRICS:

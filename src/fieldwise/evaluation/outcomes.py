@@ -29,6 +29,7 @@ class Outcomes:
     weights: np.ndarray
     columns: dict[str, pl.Series]  # as canonical text
     groups: np.ndarray | None = None
+    numbers: np.ndarray | None = None  # of the rows in their table, from 0
 
     @classmethod
     def of(cls, model: Model, data: Labelled, also: Sequence[str] = (), n_threads: int = 1) -> Outcomes:
@@ -42,7 +43,8 @@ class Outcomes:
             raise FieldwiseError(f"{data.table.label} has no rows to evaluate, or none with any weight.")
         targets, weights, _, groups = Observed.joined(observed)
         columns = {name: pl.concat([part[name] for part in texts]) for name in also}
-        return cls(np.concatenate(predictions), targets, weights, columns, groups).take(np.flatnonzero(weights))
+        outcomes = cls(np.concatenate(predictions), targets, weights, columns, groups, np.arange(len(targets)))
+        return outcomes.take(np.flatnonzero(weights))
 
     @property
     def observed(self) -> Observed:
@@ -51,7 +53,18 @@ class Outcomes:
     def take(self, rows: np.ndarray) -> Outcomes:
         columns = {name: series.gather(rows) for name, series in self.columns.items()}
         targets, weights, _, groups = self.observed.take(rows)
-        return Outcomes(self.predictions[rows], targets, weights, columns, groups)
+        numbers = None if self.numbers is None else self.numbers[rows]
+        return Outcomes(self.predictions[rows], targets, weights, columns, groups, numbers)
+
+    def slices(self, by: str) -> dict[str, np.ndarray]:
+        """Gives the rows of each value of a column, the most common first."""
+        if (n_slices := self.columns[by].n_unique()) > MAX_SLICES:
+            raise FieldwiseError(
+                f"{quoted(by)} has {n_slices:,} values; the limit is {MAX_SLICES:,} slices. Choose another column."
+            )
+        slices = pl.DataFrame({"value": self.columns[by]}).with_row_index().group_by("value").agg("index")
+        slices = slices.sort(pl.col("index").list.len(), "value", descending=[True, False])
+        return {value: rows.to_numpy() for value, rows in zip(*slices, strict=True)}
 
     def metrics(self, objective: Objective, user: str | None = None, top: int | None = None) -> dict[str, Any]:
         arrays = self.predictions, self.targets, self.weights
@@ -79,14 +92,7 @@ def evaluate(
     metrics.warn_of_undefined(result)
     if by is None:
         return result
-    if (n_slices := outcomes.columns[by].n_unique()) > MAX_SLICES:
-        raise FieldwiseError(
-            f"{quoted(by)} has {n_slices:,} values; the limit is {MAX_SLICES:,} slices. Choose another column."
-        )
-    slices = pl.DataFrame({"value": outcomes.columns[by]}).with_row_index().group_by("value").agg("index")
-    slices = slices.sort(pl.col("index").list.len(), "value", descending=[True, False])
-    by_value = {
-        value: outcomes.take(rows.to_numpy()).metrics(model.objective, user, top)
-        for value, rows in zip(*slices, strict=True)
+    slices = outcomes.slices(by).items()
+    return result | {
+        "slices": {value: outcomes.take(rows).metrics(model.objective, user, top) for value, rows in slices}
     }
-    return result | {"slices": by_value}

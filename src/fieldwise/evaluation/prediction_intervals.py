@@ -20,6 +20,8 @@ class Intervals:
     def __init__(self, model: Model, coverage: float) -> None:
         if not (isinstance(coverage, float | np.floating) and 0 < coverage < 1):
             raise FieldwiseError(f"An interval's coverage must lie between 0 and 1, such as 0.9; got {coverage!r}.")
+        if model.compaction:
+            raise FieldwiseError("A compact model keeps no draws, so it gives no intervals. Use the full model.")
         posterior = model.extras.get("posterior")
         if posterior is None:
             raise FieldwiseError(
@@ -30,7 +32,7 @@ class Intervals:
         self._model: Model = model
         self._draws: Factorization = Factorization.from_state(posterior["draws"])
         self._noise_variance: float = posterior["noise_variance"]
-        self._reach: float = -NormalDist().inv_cdf((1 - float(coverage)) / 2) * model.link.scale
+        self._reach: float = -NormalDist().inv_cdf((1 - float(coverage)) / 2) * model.uncalibrated().link.scale
 
     def predict(self, batch: Batch, n_threads: int = 1) -> np.ndarray:
         """Shape (rows, 3): the prediction, the lower end and the upper end."""

@@ -118,11 +118,11 @@ def _method_for(model: Model, method: str, background: Rows | None) -> str:
     if isinstance(model.scorer, Factorization | Multiclass):
         possible = ["terms"] if background is None else ["shapley", "terms"]
     elif background is None:
-        raise FieldwiseError("This model keeps no sample of its training rows to explain against. Train it again.")
+        raise FieldwiseError("A compact deep model keeps no training rows to explain against. Use the full model.")
     else:
         possible = ["gradients"]
     if method not in (AUTO, *possible):
-        why = " (an imported model keeps no training rows to compare with)" * (background is None)
+        why = " (a compact or imported model keeps no training rows to compare with)" * (background is None)
         raise FieldwiseError(f"method must be {listed(possible)} for this model{why}; got {quoted(method)}.")
     return possible[0] if method == AUTO else method
 
@@ -132,7 +132,7 @@ def _line_to_raw(model: Model, background: Rows | None) -> tuple[Any, float]:
 
     A classifier of several draws averages probabilities, so there it is the line that fits the background best.
     """
-    link = model.link
+    link = replace(model.link, bends=())
     if background is not None and link.name not in ("identity", "softmax"):
         scores = model.scorer.score(background)
         if len(scores) > 1 and np.ptp(means := mean_of_draws(scores)) > 1e-6:
@@ -175,6 +175,7 @@ class Explainer:
             "<exposure>",
             "<offset>",
             "<clipped>",
+            "<calibration>",
             "<residual>",
         ]
         self._names = pl.Series([*self.columns.names, *self._special], dtype=pl.String)
@@ -238,11 +239,14 @@ class Explainer:
     def _of_batch(self, batch: Batch, top: int | None, n_threads: int, output: int = 0) -> Iterator[pl.DataFrame]:
         """Gives the lines for one output, with the rows numbered within the batch."""
         model, start = self.model, 0
-        raw = model.link.decision(model.scores(batch, n_threads)).reshape(len(batch), -1)[:, output]
-        beside = {"<clipped>": model.link.clipped(raw) - raw}
+        scores, links = model.scores(batch, n_threads), (replace(model.link, bends=()), model.link)
+        raw, bent = (link.decision(scores).reshape(len(batch), -1)[:, output] for link in links)
+        beside = {"<clipped>": model.link.clipped(bent) - bent}
+        if model.link.bends:
+            beside["<calibration>"] = bent - raw
         for role, other in ("exposure", "offset"), ("offset", "exposure"):
-            if (scores := read_base_scores(batch, replace(model.target, **dict[str, Any]({other: None})))) is not None:
-                beside[f"<{role}>"] = scores.reshape(len(batch), -1)[:, output]
+            if (base := read_base_scores(batch, replace(model.target, **dict[str, Any]({other: None})))) is not None:
+                beside[f"<{role}>"] = base.reshape(len(batch), -1)[:, output]
                 raw = raw - beside[f"<{role}>"]
         texts = [_shown(batch, name) for name in self._read.values()]
         for parts in self.methods[output].parts(model.encoder.encode(batch, n_threads), n_threads):

@@ -129,8 +129,7 @@ def _of_matrix_columns(model: Model, n_threads: int) -> np.ndarray:
     sparse, rows = model.encoder.sparse, _background_of(model)
     assert sparse is not None
     keys = sparse.vocabulary.index.keys
-    fields = np.searchsorted(sparse.fields, (keys >> ID_BITS).astype(np.int64))
-    sizes = feature_importances(model, rows, np.arange(len(keys)), fields, n_threads)
+    sizes = feature_importances(model, rows, np.arange(len(keys)), sparse.feature_fields(), n_threads)
     if model.layout.width is None:
         return sizes
     ids = (keys % (np.uint64(1) << ID_BITS)).astype(np.int64)

@@ -29,8 +29,6 @@ def frequencies(model: Model, sample: Rows) -> np.ndarray:
     counts, is_rare = model.optimizer.get("counts", np.ones(len(sightings))), sightings < _ENOUGH_SIGHTINGS
     # The rare features together are as common as in the sample, and share that in proportion to their counts.
     rare = counts * (sightings[is_rare].sum() + 1) / (counts[is_rare].sum(dtype=float) or 1)
-    if "counts" not in model.optimizer:
-        rare = (rare + sightings) / 2
     return np.minimum(np.where(is_rare, rare, sightings) / len(sample), 1)
 
 

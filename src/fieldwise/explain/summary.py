@@ -6,6 +6,7 @@ from typing import Any
 
 from fieldwise.errors import printable
 from fieldwise.models.model import Model
+from fieldwise.models.network import NetworkScorer
 from fieldwise.training.data.interactions import KEY, Interactions
 
 _MOST_COLUMNS_IN_A_NOTEBOOK = 100
@@ -37,6 +38,26 @@ def _roles(model: Model) -> list[tuple[str, str]]:
     return [("roles", Interactions.from_state(model.extras[KEY]).describe(model.encoder))]
 
 
+def release_lines(model: Model) -> list[tuple[str, str]]:
+    """Says what was done to the model after training, and what that rules out."""
+    lines = []
+    if calibration := model.calibration:
+        how, (before, after) = f"by a {calibration['form']}, on {calibration['n_rows']:,} rows", calibration["losses"]
+        lines.append(
+            ("calibrated", f"{how}, whose {model.objective.loss_metric} went from {before:#.5g} to {after:#.5g}")
+        )
+    if compaction := model.compaction:
+        how = "{bits}-bit parameters; {n_pruned:,} features pruned".format(**compaction)
+        if compaction["change"] is not None:
+            how += f"; scores moved by {compaction['change']:.2%} of their spread"
+        explanations = "explanations" if isinstance(model.scorer, NetworkScorer) else "Shapley values"
+        lines += [
+            ("compact", how),
+            ("cannot", f"be updated, or give intervals, {explanations} or feature_importances_"),
+        ]
+    return lines
+
+
 def summary_lines(model: Model) -> list[tuple[str, str]]:
     """Gives each line's heading and text."""
     counts = len(model.encoder.field_names), model.encoder.n_features, model.scorer.n_parameters
@@ -47,6 +68,7 @@ def summary_lines(model: Model) -> list[tuple[str, str]]:
         *_roles(model),
         ("settings", ", ".join(f"{name}={value}" for name, value in model.chosen.items())),
         *_quality(model),
+        *release_lines(model),
     ]
 
 

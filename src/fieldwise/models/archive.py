@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import zlib
+from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +17,7 @@ import xxhash
 from fieldwise._version import __version__
 from fieldwise.errors import FieldwiseError
 from fieldwise.files import replacing
+from fieldwise.limits import require_memory
 
 FORMAT_VERSION = 2
 _KEY = "fieldwise"
@@ -22,17 +26,33 @@ _BLANK = "0" * 32
 # The start of the metadata as it stands in the file: JSON inside a JSON string.
 _CHECKSUM = re.compile(rb'"fieldwise":"\{\\"checksum\\": \\"([0-9a-f]{32})')
 _HEAD_LENGTH = 256
+_FEWEST_BYTES_TO_DEFLATE = 256  # Fewer would not pay for their entry in the metadata.
 
 
-def _split(value: Any, tensors: dict[str, np.ndarray], place: str) -> Any:
+def _split(value: Any, tensors: dict[str, np.ndarray], place: str, deflates: bool) -> Any:
     if isinstance(value, np.ndarray):
         tensors[name := f"{len(tensors)}{place}"] = np.require(value, requirements="C")
-        return {_TENSOR: name}
+        if not deflates or value.nbytes < _FEWEST_BYTES_TO_DEFLATE:
+            return {_TENSOR: name}
+        tensors[name] = np.frombuffer(zlib.compress(tensors[name].data), np.uint8)
+        return {_TENSOR: name, "deflated": value.dtype.str, "shape": value.shape}
     if isinstance(value, dict):
-        return {key: _split(item, tensors, f".{key}") for key, item in value.items()}
+        return {key: _split(item, tensors, f".{key}", deflates) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_split(item, tensors, place) for item in value]
+        return [_split(item, tensors, place, deflates) for item in value]
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _joined(tensors: dict[str, np.ndarray], item: dict[str, Any]) -> Any:
+    """Gives the array that an object of the metadata stands for, or else the object."""
+    if not isinstance(item.get(_TENSOR), str):
+        return item
+    if "deflated" not in item:
+        return tensors[item[_TENSOR]]
+    dtype = np.dtype(item["deflated"])
+    require_memory(n_bytes := prod(item["shape"]) * dtype.itemsize, "An array of the model", "Use a larger machine.")
+    inflated = zlib.decompressobj().decompress(tensors[item[_TENSOR]].data, max(n_bytes, 1))
+    return np.frombuffer(inflated, dtype).reshape(item["shape"]).copy()
 
 
 def _checksum(file: BinaryIO) -> tuple[int, bytes, bytes] | None:
@@ -63,11 +83,11 @@ def holds(path: Path, content: str) -> bool:
         return rb"\"%s\": {" % content.encode() in file.read(_HEAD_LENGTH)
 
 
-def write(path: str | os.PathLike[str], content: str, state: dict[str, Any]) -> None:
+def write(path: str | os.PathLike[str], content: str, state: dict[str, Any], deflates: bool = False) -> None:
     """`content` says what the file holds: "model" or "checkpoint"."""
     tensors: dict[str, np.ndarray] = {}
     header = {"checksum": _BLANK, "format_version": FORMAT_VERSION, "written_by": __version__}
-    metadata = json.dumps(header | {content: _split(state, tensors, "")})
+    metadata = json.dumps(header | {content: _split(state, tensors, "", deflates)})
     try:
         with replacing(path) as unfinished:
             safetensors.numpy.save_file(tensors, unfinished, {_KEY: metadata})
@@ -84,7 +104,9 @@ def read(path: str | os.PathLike[str], content: str) -> dict[str, Any]:
     path = Path(path).expanduser()
     try:
         return _read(path, content)
-    except (KeyError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+    except FieldwiseError:
+        raise
+    except (KeyError, TypeError, ValueError, zlib.error, safetensors.SafetensorError) as error:
         raise FieldwiseError(f"{path} is not laid out as a fieldwise file ({error!r}). Save it again.") from None
 
 
@@ -99,9 +121,7 @@ def _read(path: Path, content: str) -> dict[str, Any]:
             if not os.path.samestat(identity, path.stat()):  # replaced since it was checked
                 return read(path, content)
             metadata, tensors = opened.metadata()[_KEY], opened.get_tensors()
-    header = json.loads(
-        metadata, object_hook=lambda item: tensors[item[_TENSOR]] if isinstance(item.get(_TENSOR), str) else item
-    )
+    header = json.loads(metadata, object_hook=partial(_joined, tensors))
     if header["format_version"] > FORMAT_VERSION:
         raise FieldwiseError(
             f"{path} was written by fieldwise {header['written_by']}, in a newer format. Upgrade fieldwise."

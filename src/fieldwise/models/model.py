@@ -17,7 +17,7 @@ from fieldwise.features.labelled import ROLES, Labelled, with_column
 from fieldwise.features.target import Target
 from fieldwise.features.unseen import counter_for
 from fieldwise.forks import watched_after_fork
-from fieldwise.models import archive
+from fieldwise.models import archive, packing
 from fieldwise.models.consistency import background_from, check_optimizer, check_pair_weights, check_posterior
 from fieldwise.models.layout import Layout
 from fieldwise.models.migrations import migrated
@@ -56,6 +56,8 @@ class Model:
     optimizer: dict[str, Any] = field(default_factory=dict)  # what its solver needs to go on
     background: Rows | None = None  # a sample of the training rows
     extras: dict[str, Any] = field(default_factory=dict)  # arrays and plain values that other parts keep here
+    calibration: dict[str, Any] | None = None  # how `link` was corrected, and under "link" what it was before
+    compaction: dict[str, Any] | None = None  # how the parameters were pruned, and the "bits" that each is saved in
 
     @property
     def objective(self) -> Objective:
@@ -76,6 +78,9 @@ class Model:
         return self.objective.goal.format(
             **{role: quoted(name) for role, name in names.items()}, **vars(self.objective)
         )
+
+    def uncalibrated(self) -> Model:
+        return replace(self, link=Link(**self.calibration["link"]), calibration=None) if self.calibration else self
 
     @property
     def sources(self) -> list[str]:
@@ -172,12 +177,13 @@ class Model:
         return self.link.predict(self.scores(batch, n_threads))
 
     def state(self) -> dict[str, Any]:
+        scorer = self.scorer.state()
         return vars(self) | {
             "format_version": archive.FORMAT_VERSION,
             "encoder": self.encoder.state(),
             "layout": asdict(self.layout),
             "target": self.target.state(),
-            "scorer": self.scorer.state(),
+            "scorer": packing.packed(scorer, self.compaction["bits"]) if self.compaction else scorer,
             "link": asdict(self.link),
             "background": None if self.background is None else self.background.state(),
         }
@@ -191,7 +197,7 @@ class Model:
             "encoder": encoder,
             "layout": Layout(**state["layout"]),
             "target": Target.from_state(state["target"]),
-            "scorer": scorer_from(state["scorer"]),
+            "scorer": scorer_from(packing.unpacked(state["scorer"]) if state.get("compaction") else state["scorer"]),
             "link": Link(**state["link"]),
             "background": state["background"] and background_from(state["background"], *sizes),
         }
@@ -206,13 +212,14 @@ class Model:
         check_optimizer(model.optimizer, model.scorer, model.chosen)
         check_pair_weights(model.optimizer, model.extras)
         check_posterior(model.extras, encoder.updates, *sizes)
+        model.uncalibrated()  # checks the link that it keeps
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model.from_state, (self.state(),)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        archive.write(path, "model", self.state())
+        archive.write(path, "model", self.state(), deflates=bool(self.compaction))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Model:

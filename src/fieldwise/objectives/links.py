@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,10 +55,14 @@ class Link:
     scale: float = 1.0
     low: float | None = None  # the ends of the targets' scale, between which predictions stay
     high: float | None = None
+    # A calibration's (knot, side, tilt). Each adds tilt · max(side · (raw − knot), 0) to a raw score.
+    bends: Sequence[Sequence[float]] = ()
 
     def __post_init__(self) -> None:
         if self.name not in INVERSE_LINKS:
             raise ValueError(f"unknown link {self.name!r}")
+        if any(len(bend) != 3 or not np.isfinite(bend).all() for bend in self.bends):
+            raise ValueError("each bend of a link should be three numbers")
 
     def shifted(self, shift: Any) -> Link:
         """Gives the link that adds `shift` to every score."""
@@ -72,6 +76,12 @@ class Link:
     def raw(self, scores: Any) -> Any:
         return self.offset + self.scale * scores
 
+    def bent(self, raw: Any) -> Any:
+        floor = max if type(raw) is float else np.maximum
+        return (
+            raw + sum(tilt * floor(side * (raw - knot), 0.0) for knot, side, tilt in self.bends) if self.bends else raw
+        )
+
     def clipped(self, predictions: np.ndarray) -> np.ndarray:
         if self.low is not None:
             predictions = np.maximum(predictions, self.low)
@@ -80,17 +90,17 @@ class Link:
     def predict(self, scores: np.ndarray) -> np.ndarray:
         inverse = INVERSE_LINKS[self.name]
         if scores.shape == (1, 1):  # Arithmetic on a float is far quicker than on an array of one.
-            return self.clipped(np.array([inverse(self.raw(scores.item()))]))
+            return self.clipped(np.array([inverse(self.bent(self.raw(scores.item())))]))
         if self.name == "softmax":
             return inverse(self.decision(scores))
-        return self.clipped(mean_of_draws(inverse(self.raw(scores))))
+        return self.clipped(mean_of_draws(inverse(self.bent(self.raw(scores)))))
 
     def decision(self, scores: np.ndarray) -> np.ndarray:
         """Gives the raw score of a single draw or of each class, and of several draws their mean's log odds."""
         if self.name == "softmax":
             return self.raw(scores.T)
         if len(scores) == 1 or self.name == "identity":
-            return mean_of_draws(self.raw(scores))
+            return mean_of_draws(self.bent(self.raw(scores)))
         chances = np.clip(self.predict(scores), 1e-300, 1 - 1e-16)
         return np.log(chances) - np.log1p(-chances)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fieldwise.checks import check_number
-from fieldwise.errors import FieldwiseError
+from fieldwise.errors import FieldwiseError, warn
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.models.layout import Layout
@@ -140,6 +140,11 @@ def update(
     """
     if forget_after is not None:
         check_number("forget_after", forget_after, 1, whole=True)
+    if model.compaction:
+        raise FieldwiseError("A compact model cannot be updated. Update the full model, and make that compact.")
+    if model.calibration:
+        warn("An update drops the model's calibration, which was for the old parameters. Calibrate it again.")
+        model = model.uncalibrated()
     if not model.optimizer:
         raise FieldwiseError("This model has no optimiser state, so it cannot be updated. Train a new one.")
     as_trained = model.settings | model.chosen | model.optimizer.get("settings", {}) | {"init": None, "max_epochs": 1}

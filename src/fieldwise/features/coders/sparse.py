@@ -102,6 +102,10 @@ class SparseCoder(Coder[Sparse]):
         rows = Rows.of(features, values, batch.sparse.offsets, fields)
         return rows.sorted_by(rows.fields)
 
+    def feature_fields(self) -> np.ndarray:
+        """Gives the field of each feature, as encoded rows number them."""
+        return np.searchsorted(self.fields, (self.vocabulary.index.keys >> ID_BITS).astype(np.int64))
+
     def feature_names(self) -> list[str]:
         fields, ids = (part.tolist() for part in np.divmod(self.vocabulary.index.keys, np.uint64(1) << ID_BITS))
         if self.width is not None:

@@ -30,7 +30,10 @@ _INVERSE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
 def _linked(link: Link, score: Tensor, base: Tensor) -> Tensor:
     if link.name not in _INVERSE_LINKS:
         raise FieldwiseError(f"The {link.name} link cannot be written as ONNX. Serve the model file instead.")
-    return _INVERSE_LINKS[link.name](score * float(link.scale) + np.array(link.offset, float) + base)
+    bent = raw = score * float(link.scale) + np.array(link.offset, float) + base
+    for knot, side, tilt in link.bends:
+        bent = bent + ((raw - knot) * side).apply("Max", 0.0) * tilt
+    return _INVERSE_LINKS[link.name](bent)
 
 
 def _base_scores(graph: Graph, model: Model) -> Tensor:

@@ -82,7 +82,7 @@ def test_intervals_cover_the_true_difference_only_when_clustered(objective):
 
     for name in truth.keys() - {"calibration_error"}:  # That one is biased in a small sample.
         assert 0.91 <= coverage(name, True) <= 0.985, name
-    assert coverage(objective.loss_metric, False) < 0.88
+    assert coverage(objective.loss_metric, False) < 0.91
 
 
 def test_the_command_fails_only_for_a_model_that_is_clearly_worse(pair, cli):

@@ -25,7 +25,7 @@ _LISTS_AT_A_TIME = 16 * QUERIES_PER_BLOCK  # so that memory does not grow with t
 
 
 @dataclass(frozen=True)
-class _Trial:
+class ListTrial:
     """Lists to make from some items, and for each the places of those that it should hold."""
 
     askers: Batch
@@ -33,7 +33,7 @@ class _Trial:
     wanted: Rows
 
     @classmethod
-    def of(cls, askers: Batch, list_keys: np.ndarray, offered: Candidates, places: np.ndarray) -> _Trial:
+    def of(cls, askers: Batch, list_keys: np.ndarray, offered: Candidates, places: np.ndarray) -> ListTrial:
         """Rows with equal keys share a list."""
         _, firsts, lists = np.unique(list_keys, return_index=True, return_inverse=True)
         return cls(askers.take(firsts), offered, sets_of(lists, places, len(firsts)))
@@ -98,19 +98,19 @@ def evaluate_ranker(
         )
     result: dict[str, Any] = {"rows": len(usable), "skipped_rows": len(rows) - len(usable), "lists": 0, "top": top}
     if len(usable):
-        trial = _Trial.of(part(usable, of_queries), list_keys[usable], recommender.catalogue, chosen[usable])
+        trial = ListTrial.of(part(usable, of_queries), list_keys[usable], recommender.catalogue, chosen[usable])
         result |= _over_the_catalogue(recommender, trial, top, n_threads)
     if len(new):
         # In the order of a hash: ties would otherwise go to the items that come first, which are the popular ones.
         distinct = new[np.unique(items.keys_of(item_ids.gather(new)), return_index=True)[1]]
         offered = recommender.candidates_of(part(distinct, of_items), n_threads)
         places = places_among(offered, recommender, item_ids.gather(new))
-        trial = _Trial.of(part(new, of_queries), list_keys[new], offered, places)
+        trial = ListTrial.of(part(new, of_queries), list_keys[new], offered, places)
         result |= _over_new_items(recommender, trial, top, n_threads)
     return result
 
 
-def _over_the_catalogue(recommender: Recommender, trial: _Trial, top: int, n_threads: int) -> dict[str, Any]:
+def _over_the_catalogue(recommender: Recommender, trial: ListTrial, top: int, n_threads: int) -> dict[str, Any]:
     ours, popular = _Tally(len(trial.offered)), _Tally(len(trial.offered))
     popularity = recommender.interactions.popularity()[:, None].astype(np.float32)
     for lists, wanted, barred in trial.blocks(recommender, top, n_threads):
@@ -124,7 +124,7 @@ def _over_the_catalogue(recommender: Recommender, trial: _Trial, top: int, n_thr
     return result
 
 
-def _over_new_items(recommender: Recommender, trial: _Trial, top: int, n_threads: int) -> dict[str, Any]:
+def _over_new_items(recommender: Recommender, trial: ListTrial, top: int, n_threads: int) -> dict[str, Any]:
     ours, n_items = _Tally(len(trial.offered)), len(trial.offered)
     for lists, wanted, _ in trial.blocks(recommender, top, n_threads):
         ours.add(lists, wanted)

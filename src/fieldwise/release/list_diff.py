@@ -10,37 +10,31 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.evaluation.confidence import Estimate, mean_of
-from fieldwise.features.vocabulary import KeyIndex, keys_of
+from fieldwise.features.vocabulary import KeyIndex
 from fieldwise.models.model import Model
+from fieldwise.recommend.evaluation import ListTrial
 from fieldwise.recommend.inputs import whole
 from fieldwise.recommend.recommender import Recommender, recommender_of
-from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
-from fieldwise.training.data.interactions import are_in, ids_in, sets_of
+from fieldwise.training.data.interactions import are_in, ids_in
 from fieldwise.training.solvers.ranking.choices import Positives
-from fieldwise.training.solvers.ranking.lists import QUERIES_PER_BLOCK, list_metrics
+from fieldwise.training.solvers.ranking.lists import list_metrics
 
-_LISTS_AT_A_TIME = 16 * QUERIES_PER_BLOCK  # so that memory does not grow with the number of users
 Estimates = dict[str, Estimate]
 
 
 def _estimates(
-    recommender: Recommender, askers: Batch, wanted: Rows, numbering: KeyIndex, top: int, n_threads: int
+    recommender: Recommender, askers: Batch, list_keys: np.ndarray, items: pl.Series, top: int, n_threads: int
 ) -> Estimates:
-    """`numbering` numbers the items of `wanted`, which the recommender's own catalogue may lack."""
-    catalogue, parts = recommender.catalogue, []
-    renumbered = np.append(numbering.find(keys_of(recommender.items.ids.cast(pl.String))), -1)
-    for start in range(0, len(askers), _LISTS_AT_A_TIME):
-        some = askers.take(np.arange(start, min(start + _LISTS_AT_A_TIME, len(askers))))
-        queries, numbers = recommender.described(some)
-        vectors = recommender.query_vectors(queries, n_threads) if recommender.has_vectors else None
-        blocks = recommender.lists(queries, vectors, catalogue, recommender.seen_by(numbers, catalogue), top, n_threads)
-        found = renumbered[np.concatenate([places for _, places, _ in blocks])]
-        found = np.pad(
-            found, ((0, 0), (0, min(top, numbering.size) - min(found.shape[1], numbering.size))), constant_values=-1
-        )
-        parts.append(list_metrics(found, wanted.slice(start, start + len(some))))
-    return {name: mean_of(np.concatenate([part[name] for part in parts]), np.ones(len(askers))) for name in parts[0]}
+    """Each row wants its item. Those that the catalogue lacks are numbered after it, where no list can hold them."""
+    places = recommender.items.find(items)
+    places = np.where(
+        places >= 0, places, len(recommender.catalogue) + KeyIndex().add(recommender.items.keys_of(items))
+    )
+    trial = ListTrial.of(askers, list_keys, recommender.catalogue, places)
+    parts = [list_metrics(lists, wanted) for lists, wanted, _ in trial.blocks(recommender, top, n_threads)]
+    weights = np.ones(len(trial.askers))
+    return {name: mean_of(np.concatenate([part[name] for part in parts]), weights) for name in parts[0]}
 
 
 def list_estimates(
@@ -63,19 +57,17 @@ def list_estimates(
     is_seen = np.any([are_in(one.interactions.seen, one.users.find(users), one.items.find(items)) for one in both], 0)
     if not len(usable := np.flatnonzero(is_known & ~is_seen)):
         raise FieldwiseError(f"No row of {table.label} has a known item that is new to both models. Give later rows.")
-    _, firsts, lists = np.unique(keys_of(users.gather(usable)), return_index=True, return_inverse=True)
-    numbering, askers = KeyIndex(), rows.take(usable[firsts])
-    wanted = sets_of(lists, numbering.add(keys_of(items.gather(usable))), len(firsts))
+    list_keys, chosen, askers = both[1].users.keys_of(users.gather(usable)), items.gather(usable), rows.take(usable)
     before, after = (
         _estimates(
             one,
             replace(askers, columns={name: askers.columns[name] for name in names}),
-            wanted,
-            numbering,
+            list_keys,
+            chosen,
             top,
             n_threads,
         )
         for one, names in zip(both, about_users, strict=True)
     )
-    counts = {"rows": len(usable), "skipped_rows": len(rows) - len(usable), "lists": len(askers), "top": top}
-    return counts, before, after
+    counts = {"rows": len(usable), "skipped_rows": len(rows) - len(usable), "lists": len(np.unique(list_keys))}
+    return counts | {"top": top}, before, after

@@ -56,7 +56,7 @@ def estimator_for(model, loss, **changes):
     if model in ("linear", "fm", "ffm"):
         settings |= {"n_factors": 0} if model == "linear" else {}
         return getattr(fw, ("FFM" if model == "ffm" else "FM") + task)(**settings | (parameters or {}) | changes)
-    settings |= {"learning_rate": 0.003, "l2": 1.0, "batch_size": 64, "max_epochs": 5, "n_jobs": 1}
+    settings |= {"learning_rate": 0.003, "l2": 5.0, "batch_size": 64, "max_epochs": 5, "n_jobs": 1}
     settings |= {} if model in ("fwfm", "hofm", "torch-fm", "torch-ffm") else {"hidden_units": [8]}
     return getattr(fw, "Deep" + task)(model.removeprefix("torch-"), **settings | (parameters or {}) | changes)
 

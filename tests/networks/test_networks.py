@@ -42,7 +42,12 @@ def random_scorer(name, **shape):
         return rng.normal(0, 0.5, shape).astype(np.float32)
 
     parameters = {name: draw(*array.shape) for name, array in Network(architecture).arrays().items()}
-    return NetworkScorer(architecture, draw(N_FEATURES), draw(N_FEATURES, architecture.vector_length), parameters)
+    return NetworkScorer(
+        architecture,
+        draw(*scoring.weights_shape(N_FEATURES, architecture.n_outputs)),
+        draw(N_FEATURES, architecture.vector_length),
+        parameters,
+    )
 
 
 @pytest.mark.parametrize("name", ["torch-fm", "torch-ffm", "deepfm"])
@@ -119,6 +124,33 @@ def test_each_network_is_its_equation(name, table):
     np.testing.assert_allclose(scorer.score(rows_of(table))[0], expected, rtol=1e-4, atol=1e-5)
 
 
+def fwfm_by_pairs(p, row, vectors):
+    n_outputs = len(p["bias"])
+    strengths = p["body.between.weight"].reshape(n_outputs, N_FIELDS, N_FIELDS).copy()
+    strengths[:, range(N_FIELDS), range(N_FIELDS)] = p["body.within.weight"]
+    return sum(strengths[:, f, g] * (vectors[i] @ vectors[j]) * x * z for (f, i, x), (g, j, z) in combinations(row, 2))
+
+
+def hofm_by_triples(p, row, vectors):
+    terms = [x * vectors[j] for _, j, x in row]
+    second, third = (sum((np.prod(some, 0) for some in combinations(terms, n)), np.zeros(K)) for n in (2, 3))
+    return p["body.second.weight"] @ second + p["body.third.weight"] @ third
+
+
+@pytest.mark.parametrize("n_outputs", [1, 4])
+@pytest.mark.parametrize(("name", "interactions"), [("fwfm", fwfm_by_pairs), ("hofm", hofm_by_triples)])
+@given(table=tables)
+def test_the_fwfm_and_the_third_order_fm_are_sums_over_their_entries(name, interactions, n_outputs, table):
+    scorer = random_scorer(name, n_outputs=n_outputs)
+    p = scorer.parameters
+    for rows in table, ONE_HOT:
+        expected = [
+            p["bias"] + sum(x * scorer.weights[j] for _, j, x in row) + interactions(p, row, scorer.vectors)
+            for row in rows
+        ]
+        np.testing.assert_allclose(scorer.score(rows_of(rows)).T, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_attention_adds_to_each_value_what_its_unit_says():
     scorer, row = random_scorer("deepfm", attention=[[1, 0]]), RAGGED[0]
 
@@ -135,10 +167,9 @@ def test_attention_adds_to_each_value_what_its_unit_says():
 @pytest.mark.parametrize("name", sorted(BODIES.keys() - {"custom"}))
 def test_gradients_match_finite_differences(name):
     scorer = random_scorer(name, hidden_units=[3])
-    linear, vectors, within = scorer.embed(rows_of(RAGGED[:1]))
-    inputs = [part.double().requires_grad_() for part in (linear, vectors, within) if part is not None]
+    inputs = [part.double().requires_grad_() for part in scorer.embed(rows_of(RAGGED[:1])) if part is not None]
     network = scorer.network.double()
-    assert torch.autograd.gradcheck(lambda *parts: network(Fields(*[*parts, None][:3])), inputs, fast_mode=True)
+    assert torch.autograd.gradcheck(lambda *parts: network(Fields(*[*parts, None][:4])), inputs, fast_mode=True)
 
 
 @given(table=tables, data=st.data())
@@ -174,7 +205,7 @@ def test_parameters_that_do_not_fit_are_refused_before_anything_is_allocated():
     with pytest.raises(FieldwiseError, match="no network 'newer'. Upgrade"):
         newer = state | {"architecture": state["architecture"] | {"name": "newer"}}
         NetworkScorer.from_state(newer).score(rows_of(ONE_HOT))
-    with pytest.raises(ValueError, match="tables do not fit"):
-        NetworkScorer.from_state(state | {"vectors": state["vectors"][:, :2]})
+    with pytest.raises(ValueError, match="the vectors"):
+        NetworkScorer.from_state(state | {"vectors": state["vectors"][:, :2]}).check(N_FEATURES, N_FIELDS)
     with pytest.raises(IndexError):
         NetworkScorer.from_state(state).score(rows_of([[(0, N_FEATURES, 1.0)]]))

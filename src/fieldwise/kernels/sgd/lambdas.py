@@ -4,7 +4,8 @@
 
 Row i's gradient gets λ_ij, and row j's −λ_ij. Ranks beyond DEPTH have no discount, so a query costs DEPTH steps for
 each row. As in LightGBM, a query's gradients are then scaled by log₂(1 + Λ) / Λ, with Λ the sum of their terms'
-sizes, so that a query with many pairs does not drown the others.
+sizes, so that a query with many pairs does not drown the others; and by √(its rows), so that a row's gradient is about
+as large as under other losses, whatever the query's length.
 """
 
 import math
@@ -83,7 +84,7 @@ def of_query(scores: Any, grades: Any, n_rows: int, top: np.ndarray, gradients: 
         for other in range(n_rows if n_rows > n_top else 0):
             if scores[other] < scores[last] or (scores[other] == scores[last] and other > last):
                 total += _add_pair(row, other, discount / ideal, scores, grades, gradients, curvatures)
-    scale = math.log2(1 + 2 * total) / (2 * total) if total > 1e-12 else 1.0
+    scale = math.sqrt(n_rows) * (math.log2(1 + 2 * total) / (2 * total) if total > 1e-12 else 1.0)
     for row in range(n_rows):
         gradients[row] *= scale
         curvatures[row] *= scale

@@ -8,7 +8,6 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 import pytest
 from estimator_suite import every_kind
 from sklearn.base import clone
@@ -67,6 +66,11 @@ def add_fixtures(folder):
         "gibbs": (fw.FMRegressor(2, solver="gibbs", max_epochs=8), small),
         "ranker": (fw.FMRanker(**QUICK, user="user", item="item"), small),
         "deepfm": (fw.DeepFMClassifier(**deep, columns=columns), table),
+        "classes": (fw.FFMClassifier(**QUICK), small.with_columns(table["city"])),
+        "counts": (
+            fw.FMRegressor(**QUICK, loss="tweedie", columns={"item": fw.Categorical(training_only=True)}),
+            small,
+        ),
         "widedeep": (fw.WideDeepRegressor(**deep), small),
     }
     for name in (*fits, "imported"):
@@ -78,7 +82,9 @@ def add_fixtures(folder):
             text.unlink()
         else:
             model, rows = fits[name]
-            model.fit(rows, "clicked" if isinstance(rows, pl.DataFrame) else None).save(path)
+            roles = {"exposure": "price"} if name == "counts" else {}
+            target = "city" if name == "classes" else None if name in SPARSE else "clicked"
+            model.fit(rows, target, **roles).save(path)
         path.with_suffix(".pickle").write_bytes(pickle.dumps(fw.load(path)))
         path.with_suffix(".json").write_text(json.dumps(raw_scores(fw.load(path), rows_for(path)).tolist()) + "\n")
 

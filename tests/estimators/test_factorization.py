@@ -66,7 +66,7 @@ def test_any_number_of_threads_gives_the_same_bits(kind, solver, tmp_path, monke
 
     teams, run_together = set(), gradient.run_together
     monkeypatch.setattr(gradient, "run_together", lambda work, n: (teams.add(n), run_together(work, n)))
-    monkeypatch.setattr(gradient, "_WORK_PER_MEETING", 1)
+    monkeypatch.setattr(gradient, "_WORK_PER_BARRIER", 1)
     monkeypatch.setattr(gradient, "_WORK_PER_START", 1)
     X, y = task_for(kind(), 1500)
     X, columns = every_kind(X)

@@ -188,7 +188,10 @@ def test_the_defaults_tune_themselves_and_can_be_repeated(loss):
 
 @pytest.mark.parametrize("loss", JOBS)
 def test_compare_ranks_the_models_by_the_loss(loss):
-    job, settings = JOBS[loss], {"learning_rate": 0.1, "l2": 0.1, "n_factors": 4, "max_epochs": 20, "early_stopping": False}
+    job, settings = (
+        JOBS[loss],
+        {"learning_rate": 0.1, "l2": 0.1, "n_factors": 4, "max_epochs": 20, "early_stopping": False},
+    )
     found = fw.compare(
         table_for(loss, 2400), "y", models=["linear", "fm"], **job.roles, **job.parameters or {}, **settings
     )

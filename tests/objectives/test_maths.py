@@ -129,7 +129,9 @@ def test_lambdas_are_the_gradient_of_the_pairs_loss_weighted_by_swapping_them(n_
     expected = [(loss(scores + step) - loss(scores - step)) / 2e-6 for step in 1e-6 * np.eye(n_rows)]
     total = 2 * (changes / (1 + np.exp(scores[:, None] - scores[None]))).sum()
     gradients, _ = LambdaRank().derivatives(scores, grades, groups)
-    np.testing.assert_allclose(gradients, np.multiply(expected, n_rows**0.5 * np.log2(1 + total) / (total or 1)), 1e-3, 1e-6)
+    np.testing.assert_allclose(
+        gradients, np.multiply(expected, n_rows**0.5 * np.log2(1 + total) / (total or 1)), 1e-3, 1e-6
+    )
 
 
 CONVERGED = {"n_factors": 0, "learning_rate": 0.2, "l2": 0.0, "max_epochs": 150, "early_stopping": False}

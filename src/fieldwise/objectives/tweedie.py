@@ -60,7 +60,8 @@ class _Deviance(Objective):
 
     def tensor_loss(self, scores: Any, targets: Any, weights: Any, groups: Any = None) -> Any:
         # Scores are bounded as in the kernel: beyond the bounds, the gradient stays what it is there.
-        scores = scores + (scores.clamp(losses.LOWEST_LOG, losses.HIGHEST_LOG) - scores).detach()
+        bounded = scores.clamp(min=losses.LOWEST_LOG).minimum(targets.clamp(min=1).log() + losses.OVERSHOOT)
+        scores = scores + (bounded - scores).detach()
         p, y, s = self.power, targets.double(), scores.double()
         if p == 1:
             terms = y.xlogy(y) - y * s - y + s.exp()

@@ -9,13 +9,14 @@ from fieldwise.kernels.jit import inline
 
 SQUARED, LOGISTIC, POISSON, TWEEDIE, QUANTILE, LAMBDAS = range(6)
 
-# Scores that are logarithms are bounded before their exponential, so that a gradient's square fits a float32.
-# Solvers see a mean and a variance of at most 1, so no target is near the upper bound.
-LOWEST_LOG, HIGHEST_LOG = -25.0, 15.0
+# Under a log link, solvers see targets whose mean and variance are at most 1. A prediction more than e³ times the
+# larger of 1 and its target has overshot, and its gradient is bounded there: else that one gradient would swell the
+# accumulators until nothing moved. The lower bound keeps a gradient's square within a float32.
+LOWEST_LOG, OVERSHOOT = -25.0, 3.0
 
 
 @inline
-def loss_gradient(loss: int, parameter: float, score: Any, target: float) -> Any:
+def loss_gradient(loss: int, parameter: float, score: Any, target: Any) -> Any:
     """Gives the derivative of a row's loss by its score."""
     one = np.float32(1)
     if loss == LOGISTIC:
@@ -24,7 +25,7 @@ def loss_gradient(loss: int, parameter: float, score: Any, target: float) -> Any
         return score - target
     if loss == QUANTILE:
         return np.float32(score > target) - parameter
-    score = min(max(score, np.float32(LOWEST_LOG)), np.float32(HIGHEST_LOG))
+    score = min(max(score, np.float32(LOWEST_LOG)), math.log(max(target, one)) + np.float32(OVERSHOOT))
     if loss == POISSON:
         return math.exp(score) - target
     return (math.exp(score) - target) * math.exp((one - parameter) * score)

@@ -14,7 +14,6 @@ class Body(nn.Module):
     has_linear = True  # whether it reads Fields.linear
     has_pairs = False  # whether it reads Fields.within
     has_triples = False  # whether it reads Fields.triples
-    initial_spread = 0.03  # of a new vector's components
     has_layers = True  # whether `hidden_units` and `batch_norm` apply
     is_factorization = False  # whether the fitted model is saved as an ordinary FM or FFM, which needs no PyTorch
     is_field_aware = False  # whether a feature has a vector for each field

@@ -128,7 +128,7 @@ class DeepSolver(Solver):
         elif settings.init is not None:
             tables.copy_fm(problem, settings, counts)
         tables.freeze(problem.vectorless_features())
-        tables.draw_new(counts, self.network.body.initial_spread, settings.random(Stream.TABLES, self.n_steps))
+        tables.draw_new(counts, settings.random(Stream.TABLES, self.n_steps))
         return tables
 
     def _place(self, tables: starts.Tables) -> None:

@@ -18,6 +18,7 @@ from fieldwise.training.data.problem import Problem
 from fieldwise.training.settings import AUTO, Settings
 
 _LOGISTIC_PER_PROBIT = 1.702  # σ(1.702 x) is within 0.01 of Φ(x)
+_FIRST_SPREAD = 0.03  # of a new vector's components
 _FROZEN = 1e24  # an accumulator with which no step moves a vector
 _SQUARES_PER_ROW = 0.01  # what each row is taken to have added to a fitted FM's accumulators
 
@@ -125,7 +126,7 @@ class Tables:
     def freeze(self, features: np.ndarray) -> None:
         self.vectors[features], self.vector_squares[features] = 0, _FROZEN
 
-    def draw_new(self, counts: np.ndarray, spread: float, rng: np.random.Generator) -> None:
+    def draw_new(self, counts: np.ndarray, rng: np.random.Generator) -> None:
         """A feature that training never meets keeps a zero vector."""
         new = np.flatnonzero((counts[: len(self.vectors)] > 0) & (self.vector_squares == 1) & ~self.vectors.any(1))
-        self.vectors[new] = spread * rng.standard_normal((len(new), self.vectors.shape[1]), np.float32)
+        self.vectors[new] = _FIRST_SPREAD * rng.standard_normal((len(new), self.vectors.shape[1]), np.float32)

@@ -10,11 +10,11 @@ from sklearn import linear_model
 from sklearn import metrics as reference
 
 import fieldwise as fw
-from fieldwise.evaluation.metrics import metrics_of
 from fieldwise.kernels.sgd import lambdas
 from fieldwise.kernels.sgd.losses import loss_gradient
 from fieldwise.objectives import Binary, LambdaRank, Poisson, Quantile, Shares, Softmax, SquaredError, Tweedie
 from fieldwise.objectives.base import Observed
+from fieldwise.objectives.metrics import metrics_of
 from fieldwise.objectives.queries import Queries
 
 POINTWISE = [Binary(), SquaredError(), Poisson(), Tweedie(1.0), Tweedie(1.4), Tweedie(2.0), Quantile(0.2), Shares()]

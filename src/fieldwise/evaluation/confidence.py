@@ -12,7 +12,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fieldwise.errors import FieldwiseError
-from fieldwise.evaluation.metrics import (
+from fieldwise.evaluation.outcomes import Outcomes
+from fieldwise.objectives import Binary, Objective, SquaredError
+from fieldwise.objectives.metrics import (
     BY_ROW,
     OF_QUERIES,
     auc_by_group,
@@ -21,8 +23,6 @@ from fieldwise.evaluation.metrics import (
     is_in_top,
     metrics_of,
 )
-from fieldwise.evaluation.outcomes import Outcomes
-from fieldwise.objectives import Binary, Objective, SquaredError
 from fieldwise.objectives.queries import TOP, Queries
 
 _STEP = 1e-6  # relative, for a derivative by finite differences

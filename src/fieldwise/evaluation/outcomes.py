@@ -11,11 +11,10 @@ import polars as pl
 
 from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError, quoted, warn
-from fieldwise.evaluation import metrics
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.vocabulary import keys_of
 from fieldwise.models.model import Model
-from fieldwise.objectives import Objective
+from fieldwise.objectives import Objective, metrics
 from fieldwise.objectives.base import Observed
 from fieldwise.tables.cells import canonical
 

@@ -11,11 +11,11 @@ import numpy as np
 from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError, listed, quoted, warn
 from fieldwise.evaluation.confidence import Estimate, all_estimates
-from fieldwise.evaluation.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER, OF_QUERIES
 from fieldwise.evaluation.outcomes import Outcomes
 from fieldwise.features.target import as_label
 from fieldwise.features.vocabulary import keys_of
 from fieldwise.models.model import Model
+from fieldwise.objectives.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER, OF_QUERIES
 from fieldwise.objectives.queries import TOP
 from fieldwise.release.list_diff import list_estimates
 from fieldwise.tables.sources import open_table

@@ -11,7 +11,6 @@ import numpy as np
 
 from fieldwise._version import __version__
 from fieldwise.errors import needing, printable
-from fieldwise.evaluation.metrics import confusion
 from fieldwise.evaluation.outcomes import Outcomes
 from fieldwise.explain.explainer import ByGradients, Explainer
 from fieldwise.explain.importance import Importance
@@ -20,6 +19,7 @@ from fieldwise.explain.report.titles import METRICS
 from fieldwise.explain.survey import Survey
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
+from fieldwise.objectives.metrics import confusion
 from fieldwise.objectives.queries import Queries
 from fieldwise.recommend.evaluation import evaluate_ranker
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from fieldwise.errors import needing, printable
-from fieldwise.evaluation.metrics import calibration_curve
 from fieldwise.evaluation.outcomes import Outcomes
 from fieldwise.explain.report.titles import title_of
 from fieldwise.models.model import Model
+from fieldwise.objectives.metrics import calibration_curve
 
 with needing("report"):
     import matplotlib.style

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from fieldwise.evaluation import metrics
-from fieldwise.objectives import Binary, SquaredError
+from fieldwise.objectives import Binary, SquaredError, metrics
 from fieldwise.objectives.base import Observed
 
 

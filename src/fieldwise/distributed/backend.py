@@ -21,6 +21,7 @@ from fieldwise.rows import Rows, end_to_end
 from fieldwise.training.backend import Backend
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.data.dataset import Dataset, Examples
+from fieldwise.training.data.order import Noticed
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings, Stream
@@ -64,9 +65,15 @@ class ShardedBackend(Backend):
             warnings.warn(message, stacklevel=2)
         return deepcopy(encoder)
 
+    def notice(self, encoder: Encoder, data: Labelled) -> Noticed:
+        return self._ask_first(Shard.notice, encoder, data)
+
     def choose(self, problem: Problem, settings: Settings, checkpoint: Checkpoint) -> Choice:
-        """On the first worker, with rows from all: one shard alone may be small, or unlike the others."""
-        if not search.is_open(settings):
+        """On the first worker, with rows from all: one shard alone may be small, or unlike the others.
+
+        The workers hold one solver at a time, so there are no checks on all rows.
+        """
+        if not search.is_searched(settings):
             return super().choose(problem, settings, checkpoint)
         workers, rng = self.workers, settings.random(Stream.TRIAL_ROWS)
         n_rows = _ENTRIES_TO_TUNE_ON * problem.train.n_rows // max(problem.train.n_entries, problem.train.n_rows)
@@ -78,7 +85,7 @@ class ShardedBackend(Backend):
             return workers.get([workers.call(0, Shard.choose, outline, settings, *handles)])[0]
 
         self.progress.stage("Choosing settings")
-        return self.surviving(work)
+        return replace(self.surviving(work), checks=[])
 
     def counted(self, problem: Problem) -> Problem:
         """The problem without its rows, from which a solver can be made anywhere."""

@@ -41,6 +41,7 @@ class ShardedPasses(Passes):
         super().__init__(progress)
         self.workers = workers
         self._encodings: list[Callable[[], None]] = []  # to repeat for a worker that replaces a lost one
+        self._has_just_learnt = False  # The next table to encode is then the one to train on.
 
     def surviving(self, work: Callable[[], T], resume: Callable[[], None] = lambda: None) -> T:
         """`work`. If a worker was replaced meanwhile, it encodes its rows, and `work` starts again after `resume`."""
@@ -68,7 +69,7 @@ class ShardedPasses(Passes):
 
         def observe(growth: Growth, of_pairs: bool) -> None:
             nonlocal n_rows
-            self.progress.stage("Counting pairs" if of_pairs else "Reading", n_rows or None)
+            self.progress.stage("Counting crosses" if of_pairs else "Reading", n_rows or None)
             watching = [] if of_pairs else observers
             seen = self.surviving(
                 lambda: workers.get(
@@ -83,6 +84,7 @@ class ShardedPasses(Passes):
                 raise no_rows(data)
 
         moved = encoder.learn_by(observe, forget_after, settings.n_threads, default_crosses)
+        self._has_just_learnt = True
         return Learned(n_rows, moved)
 
     def encode(
@@ -92,7 +94,7 @@ class ShardedPasses(Passes):
             parts = split_labelled(data, self.workers.size, mixed)
             return self._encode_parts(parts, encoder, target, split, settings)
 
-        is_training = not self._encodings
+        is_training, self._has_just_learnt = self._has_just_learnt, False
         shards = encoded(mixed=False)
         if is_training and isinstance(data.table, Chain) and _are_unlike([totals for _, _, totals, _ in shards]):
             self.progress.note(

@@ -29,6 +29,7 @@ from fieldwise.training import registry
 from fieldwise.training.backend import Backend, background_of
 from fieldwise.training.data import interactions
 from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
+from fieldwise.training.data.order import Noticed, notice
 from fieldwise.training.data.passes import Observers, Passes, columns_observed
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.scaling import Totals
@@ -104,6 +105,9 @@ class Shard:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             return Backend().plan(data, self._with_own_threads(settings)), [warning.message for warning in caught]
+
+    def notice(self, encoder: Encoder, data: Labelled) -> Noticed:
+        return notice(encoder, data, can_split_by_row=False)
 
     def observe(
         self, data: Labelled, encoder: Encoder, observers: Observers, growth: Growth, of_pairs: bool

@@ -161,6 +161,7 @@ class FeatureSpace:
             self._leave_out_row_ids()
             if default_crosses and not self.crosses and not self.sparse:
                 self.crosses = default_crosses(self)
+                self.inferred |= self.crosses.keys()
             self._pair_fields()
         self._check_size()
         moved = self._renumbered({coder.name: moves[coder] for coder in self.coders})
@@ -185,6 +186,15 @@ class FeatureSpace:
         """Join the coders' renumberings, each of which counts from 0, into one of all features."""
         starts = self.starts()
         return np.concatenate([np.where(move < 0, -1, move + starts[name][0]) for name, move in moves.items()])
+
+    def leave_out(self, column: str, why: str) -> None:
+        """Before it learns: do without a column, unless it was declared, is crossed, or is all that there is."""
+        crossed = {name for cross in self.crosses.values() for name in cross.fields}
+        own = [coder for coder in self.coders if coder.source == column]
+        is_free = all(coder.name in self.inferred and crossed.isdisjoint(coder.field_names) for coder in own)
+        if is_free and 0 < len(own) < len(self.coders):
+            self.coders = [coder for coder in self.coders if coder not in own]
+            self.left_out[column] = why
 
     def _leave_out_row_ids(self) -> None:
         needed = {coder.owner.name for coder in self.coders if coder.owner is not coder}

@@ -360,7 +360,7 @@ class Cross(Kind):
     min_count: int | None = None
     order: int = 2
 
-    def __init__(self, *fields: str, min_count: int | None = None, order: int = 2) -> None:
+    def __init__(self, *fields: str, order: int = 2, min_count: int | None = None) -> None:
         object.__setattr__(self, "order", order)
         object.__setattr__(self, "fields", fields)
         object.__setattr__(self, "min_count", min_count)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.errors import FieldwiseError, warn
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
@@ -20,11 +21,13 @@ from fieldwise.training import registry
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.data import interactions
 from fieldwise.training.data.dataset import Dataset, Examples, Store
+from fieldwise.training.data.order import Noticed, notice
 from fieldwise.training.data.passes import Passes
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.scaling import Scaling
+from fieldwise.training.data.splits import is_worth_refitting
 from fieldwise.training.progress import QUIET, Progress
-from fieldwise.training.settings import Resolved, Settings, Stream
+from fieldwise.training.settings import AUTO, Resolved, Settings, Stream
 from fieldwise.training.solvers.base import Solver, constant_loss
 from fieldwise.training.tuning import search
 from fieldwise.training.tuning.choice import Choice
@@ -32,7 +35,6 @@ from fieldwise.training.tuning.column_kinds import choose_number_kinds
 
 # The sample of training rows that a model keeps to explain against: fewer where rows are long.
 BACKGROUND_ROWS, _FEWEST_BACKGROUND_ROWS, _BACKGROUND_ENTRIES = 256, 16, 2**16
-_MOST_ROWS_TO_REFIT = 500_000  # beyond these, the rows held out at random are too few to miss
 
 
 def background_of(train: Dataset, settings: Settings) -> Rows:
@@ -68,11 +70,38 @@ class Backend:
         self, data: Labelled, valid: Labelled | None, settings: Settings, store: Store, target: Target | None = None
     ) -> Problem:
         """Encodes the rows into `store`, and holds some out unless there are `valid` ones."""
-        solver_class = registry.solver_class(settings)
-        settings = replace(settings, early_stopping=settings.early_stopping and solver_class.needs_validation)
+        solver_class, is_searched = registry.solver_class(settings), search.is_searched(settings)
         settings = interactions.with_id_columns(settings, data.given)
-        crosses = partial(solver_class.default_crosses, settings)
-        return self.passes.problem(self.plan(data, settings), data, valid, settings, store, target, crosses)
+        encoder = self.plan(data, settings)
+        is_unnamed = settings.validation == AUTO and not (
+            settings.is_forward or settings.validation_group or data.group
+        )
+        # The later updates of a stream will learn its new ids.
+        may_notice = is_searched and is_unnamed and not (valid or data.starts_a_stream)
+        noticed = self._announced(self.notice(encoder, data)) if may_notice else {}
+        settings = replace(settings, **noticed)
+        if settings.recency not in (AUTO, 0) and (valid or not settings.is_forward):
+            raise FieldwiseError(
+                "recency needs rows in order of time, and holds out the latest. "
+                'Set validation_time or validation="last", and give no validation rows.'
+            )
+        if group := settings.validation_group:
+            encoder.leave_out(data.table.find(group) or group, "its groups are held out whole")
+        # The search uses a split that is not random even where the fit then does not.
+        has_own_split = settings.is_forward or bool(settings.validation_group)
+        holds_out = (settings.early_stopping and solver_class.needs_validation) or (is_searched and has_own_split)
+        settings = replace(settings, early_stopping=holds_out)
+        crosses = partial(solver_class.default_crosses, settings) if settings.crosses else None
+        return replace(self.passes.problem(encoder, data, valid, settings, store, target, crosses), noticed=noticed)
+
+    def notice(self, encoder: Encoder, data: Labelled) -> Noticed:
+        return notice(encoder, data)
+
+    def _announced(self, noticed: Noticed) -> dict[str, Any]:
+        """A change of split is a warning, so that a silent fit shows it too."""
+        if noticed.message:
+            (warn if noticed.values else self.progress.note)(noticed.message)
+        return noticed.values
 
     def read_more(
         self, model: Model, encoder: Encoder, data: Labelled, settings: Settings, store: Store, forget_after: int | None
@@ -101,8 +130,7 @@ class Backend:
 
     def needs_held_out_rows(self, problem: Problem, settings: Settings) -> bool:
         """Tells whether they are worth a second fit, on all rows."""
-        is_by_column = settings.validation_time or settings.validation_group
-        return bool(is_by_column) or problem.train.n_rows <= _MOST_ROWS_TO_REFIT
+        return is_worth_refitting(problem, settings)
 
     def constant_loss(self, problem: Problem) -> float:
         return constant_loss(problem)

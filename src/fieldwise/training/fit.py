@@ -24,7 +24,8 @@ from fieldwise.training.data.roles import with_roles_checked
 from fieldwise.training.loop import Run
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings
-from fieldwise.training.tuning.choice import Choice
+from fieldwise.training.tuning.checks import best_on_all_rows
+from fieldwise.training.tuning.choice import Choice, redeclared
 
 
 def local_backend(settings: Settings, progress: Progress) -> Backend:
@@ -55,21 +56,36 @@ def fit(
     given = registry.rewritten(checked(given), data)
     data, valid = with_roles_checked(data, given), valid and with_roles_checked(valid, given)
     backend = backend or local_backend(given, progress)
-    with closing(Store()) as store:
+    with closing(Store()) as store, closing(Store()) as second_store:
         problem = backend.read(data, valid, given, store, target)
-        return backend.remember(solve(problem, Layout.of(data), given, backend), problem, data)
+        noticed = problem.noticed
+        asked = replace(given, **noticed)
+        checkpoint = backend.checkpoint(given, store.digest.hexdigest())
+        choice = Choice(**checkpoint.once("choice", lambda: asdict(backend.choose(problem, asked, checkpoint))))
+        if choice.changes_rows:
+            # Read as a fit that is given these columns reads, which is why such a fit has the same bits.
+            columns, reasons = redeclared(problem.encoder, choice, backend.progress)
+            del problem
+            store.close()
+            again = replace(replace(asked, **choice.values), columns=columns, early_stopping=given.early_stopping)
+            problem = backend.read(data, valid, again, second_store, target)
+            problem.encoder.left_out |= reasons
+        model = solve(problem, Layout.of(data), asked, choice, backend, checkpoint)
+        model = replace(model, settings=given.plain() | {"task": problem.target.task}, chosen=model.chosen | noticed)
+        return backend.remember(model, problem, data)
 
 
-def solve(problem: Problem, layout: Layout, given: Settings, backend: Backend) -> Model:
-    """Chooses what the settings leave open, trains, and assembles the model."""
-    checkpoint = backend.checkpoint(given, problem.train.store.digest.hexdigest())
-    choice = Choice(**checkpoint.once("choice", lambda: asdict(backend.choose(problem, given, checkpoint))))
-    if choice.quality and problem.is_split:
+def solve(
+    problem: Problem, layout: Layout, given: Settings, choice: Choice, backend: Backend, checkpoint: Checkpoint
+) -> Model:
+    """Trains with what was chosen, and assembles the model."""
+    if problem.is_split and (choice.quality or not given.early_stopping):
         problem.train.release()
         problem = problem.unsplit()
     settings = registry.resolved(problem, replace(given, **choice.values))
     backend.progress.settings(settings.reported())
     trained = _train(problem, settings, choice, backend, checkpoint)
+    settings = trained.settings
 
     solver, best_epoch = trained.run.solver, trained.best["epoch"]
     chosen = settings.reported() | {"max_epochs": best_epoch}
@@ -92,7 +108,7 @@ def solve(problem: Problem, layout: Layout, given: Settings, backend: Backend) -
         target=problem.target,
         scorer=scorer,
         link=link,
-        settings=given.plain() | {"task": problem.target.task},
+        settings=given.plain(),
         chosen=chosen,
         history=trained.history,
         summary=summary,
@@ -104,6 +120,7 @@ def solve(problem: Problem, layout: Layout, given: Settings, backend: Backend) -
 
 @dataclass(frozen=True)
 class _Trained:
+    settings: Resolved
     run: Run  # the last one, which has the parameters
     history: list[dict[str, Any]]  # of the run that was validated
     best: dict[str, Any]
@@ -112,23 +129,29 @@ class _Trained:
 
 def _train(problem: Problem, settings: Resolved, choice: Choice, backend: Backend, checkpoint: Checkpoint) -> _Trained:
     """Finds the best epoch, and then fits on all rows for that many if the held-out ones are worth it."""
-    progress = backend.progress
+    progress, refits = backend.progress, problem.is_split and backend.needs_held_out_rows(problem, settings)
 
-    def first_run(keeps_best: bool) -> Run:
-        run = Run(backend.solver(problem, settings), settings.early_stopping, keeps_best)
-        return run.finish(settings.max_epochs, progress, checkpoint, "first")
+    def new_run(tried: Resolved) -> Run:
+        return Run(backend.solver(problem, tried), tried.early_stopping, keeps_best=not refits)
 
-    if not (problem.is_split and backend.needs_held_out_rows(problem, settings)):
-        run = first_run(keeps_best=True)
-        return _Trained(run, run.history, run.best, is_refitted=False)
+    def first_run() -> Run:
+        return new_run(settings).finish(settings.max_epochs, progress, checkpoint, "first")
 
-    first = choice.first_run or checkpoint.once("first", lambda: first_run(keeps_best=False).outcome())
+    first, run = choice.first_run, None
+    if choice.checks:
+        finalist = best_on_all_rows(settings, choice.checks, new_run, progress, checkpoint)
+        settings, first, run = finalist.settings, finalist.outcome, finalist.run
+    if not refits:
+        run = run or first_run()
+        return _Trained(settings, run, run.history, run.best, is_refitted=False)
+
+    first = first or checkpoint.once("first", lambda: first_run().outcome())
     n_epochs = first["best"]["epoch"]
     problem.train.release()
     progress.note(f"Fitting on all rows, for {n_epochs} epoch{'s' * (n_epochs > 1)}.")
     run = Run(backend.solver(problem.unsplit(), replace(settings, max_epochs=n_epochs)), stops_early=False)
     run.finish(n_epochs, progress, checkpoint, "refit")
-    return _Trained(run, first["history"], first["best"], is_refitted=True)
+    return _Trained(settings, run, first["history"], first["best"], is_refitted=True)
 
 
 def update(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,13 +61,20 @@ class Run:
         self.history.append(record)
         progress.epoch(record)
 
-    def finish(self, max_epochs: int, progress: Progress, checkpoint: Checkpoint, stage: str) -> Run:
+    def finish(
+        self,
+        max_epochs: int,
+        progress: Progress,
+        checkpoint: Checkpoint,
+        stage: str,
+        gives_up: Callable[[Run], bool] = lambda run: False,
+    ) -> Run:
         if saved := checkpoint.load(stage):
             self.solver.restore(saved["solver"])
             self.history, self.kept = saved["history"], saved["kept"] and scorer_from(saved["kept"])
             progress.note(f"Going on after epoch {len(self.history)}, from {checkpoint.path}.")
             del saved
-        while len(self.history) < max_epochs and not self.has_stalled:
+        while len(self.history) < max_epochs and not self.has_stalled and not gives_up(self):
             self.step(progress)
             checkpoint.save(stage, self._state)
         return self

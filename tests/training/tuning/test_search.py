@@ -7,7 +7,8 @@ from sklearn.model_selection import GridSearchCV
 from support import clicks, task_for
 
 import fieldwise as fw
-from fieldwise.training.tuning import column_kinds, search
+from fieldwise.training.backend import Backend
+from fieldwise.training.tuning import column_kinds, effort, race, trials
 
 X, Y = task_for(fw.FMClassifier(), 1500)
 NEW_X, NEW_Y = task_for(fw.FMClassifier(), 5000, seed=1)
@@ -43,7 +44,7 @@ def test_defaults_do_not_invent_interactions():
 
 
 def test_the_stored_choices_repeat_the_fit_without_a_search(default, monkeypatch):
-    for module in search, column_kinds:
+    for module in race, trials, column_kinds:
         monkeypatch.delattr(module, "trial")
     again = type(default)(**default.best_params_, columns=default.columns_).fit(X, Y)
     np.testing.assert_array_equal(again.factors_, default.factors_)
@@ -65,8 +66,7 @@ def test_what_is_given_is_used_as_given():
 
 
 def test_choosing_gibbs_takes_no_method_away(monkeypatch, tmp_path):
-    race = search._if_better
-    monkeypatch.setattr(search, "_if_better", lambda folds, given, challenge, _: race(folds, given, challenge, np.inf))
+    monkeypatch.setattr(race, "_WINNERS_LUCK", 10)
     model = fw.FMClassifier(user="user", item="item").fit(X, Y)
     assert model.best_params_["solver"] == "gibbs"
     assert len(model.explain(NEW_X.head(2))) and len(model.recommend(["new"], context={"city": "Oslo", "price": 9}))
@@ -87,15 +87,64 @@ def test_numbers_get_the_treatment_that_fits(effect, kind):
     assert fw.FMRegressor(0).fit(table, "y").columns_["amount"] == kind
 
 
-def test_a_large_table_is_searched_on_a_sample_within_its_budget(monkeypatch):
-    epochs, trial = [], search.trial
+def test_a_given_number_of_factors_is_that_of_the_model_where_gibbs_would_win(monkeypatch):
+    monkeypatch.setattr(race, "_WINNERS_LUCK", 10)
+    assert fw.FMClassifier(8, effort="low").fit(X, Y).factors_.shape[1] == 8
+
+
+def test_a_linear_signal_in_many_numbers_gets_the_linear_model():
+    rng = np.random.default_rng(0)
+    numbers = rng.normal(size=(5000, 60))
+    y = rng.random(5000) < 1 / (1 + np.exp(-numbers @ rng.normal(0, 0.4, 60)))
+    ours, theirs = (model.fit(numbers[:2000], y[:2000]) for model in (fw.FMClassifier(), LogisticRegression(C=0.2)))
+    assert loss(ours, numbers[2000:], y[2000:]) < 1.015 * loss(theirs, numbers[2000:], y[2000:])
+
+
+def test_noise_gets_a_model_that_is_as_good_as_a_constant():
+    y = np.random.default_rng(0).random(len(Y)) < 0.3
+    assert fw.FFMClassifier(effort="low").fit(X, y).predict_proba(NEW_X)[:, 1].std() < 0.03
+
+
+@pytest.fixture
+def trial_rows(monkeypatch):
+    """The rows of each epoch of each trial."""
+    epochs, trial = [], trials.trial
 
     def counted(folds, *arguments):
         result = trial(folds, *arguments)
-        epochs.extend([folds[0].train.n_rows] * len(result.losses))
+        epochs.extend([sum(fold.train.n_rows for fold in folds)] * len(result.losses))
         return result
 
-    monkeypatch.setattr(search, "trial", counted)
-    monkeypatch.setattr(search, "_WORK", 1)
-    fw.FMClassifier().fit(*task_for(fw.FMClassifier(), 70_000))
-    assert max(epochs) < 7000 and sum(epochs) < 8 * 70_000
+    monkeypatch.setattr(trials, "trial", counted)
+    return epochs
+
+
+def test_more_effort_is_more_work(trial_rows):
+    work = []
+    for level in "low", "normal":
+        fw.FFMClassifier(effort=level).fit(X, Y)
+        work.append(sum(trial_rows))
+        trial_rows.clear()
+    assert work[0] < work[1] / 1.5
+
+
+def test_a_large_table_is_searched_on_a_sample_and_checked_on_all_rows(trial_rows, monkeypatch):
+    monkeypatch.setattr(effort, "_WORK", 1)
+    rng, n_rows = np.random.default_rng(0), 60_000
+    users, items = rng.integers(300, size=(2, n_rows))
+    y = (rng.normal(size=(300, 3))[users] * rng.normal(size=(300, 3))[items]).sum(1) + rng.normal(size=n_rows)
+    table = {"user": users.astype(str), "item": items.astype(str)}
+    columns = dict.fromkeys(table, fw.Categorical())
+    model = fw.FMRegressor(solver="adagrad", columns=columns).fit(table, y)
+    assert max(trial_rows) < n_rows / 8 and sum(trial_rows) < 12 * n_rows
+    assert min(record["valid_loss"] for record in model.history_) < 1.2, "the sample is too sparse to show the vectors"
+    again = fw.FMRegressor(**model.best_params_, columns=columns).fit(table, y)
+    np.testing.assert_array_equal(again.factors_, model.factors_)
+
+
+def test_a_deep_model_compares_a_few_penalties(monkeypatch):
+    tried, solver = [], Backend.solver
+    monkeypatch.setattr(Backend, "solver", lambda *given: tried.append(given[2].l2) or solver(*given))
+    rows = task_for(fw.FMClassifier(), 5200)
+    model = fw.DeepFMClassifier(hidden_units=[4], batch_size=1024, learning_rate=0.01, n_jobs=1).fit(*rows)
+    assert len(set(tried)) > 1 and model.best_params_["l2"] == tried[-1]

@@ -32,7 +32,7 @@ _LARGE_CHUNK_ENTRIES = 2**23
 _FLAT_ENTRIES_PER_ROW = 64
 _BYTES_PER_FLAT_ENTRY = 40  # with the copies that are made on the way
 _BUCKETS = 64  # that queries are hashed into, so that each query's rows can be read back together
-# A piece is these arrays, an int32 index for each block, and then any base scores and queries.
+# A piece is these arrays, an int32 index for each block, and then any base scores, queries and ages.
 _PER_ROW, _PER_ENTRY = (np.int32, np.float64, np.float64), (np.int32, np.uint16, np.float32)
 _REPEATED = 4, 5  # the fields and the values
 
@@ -44,6 +44,7 @@ class Examples:
     weights: np.ndarray
     base_scores: np.ndarray | None = None
     groups: np.ndarray | None = None  # only for a loss of queries, whose rows no sample or fold may part
+    ages: np.ndarray | None = None  # only for rows in order of time: the share of the table's rows that are later
 
     @property
     def observed(self) -> Observed:
@@ -58,10 +59,14 @@ class Examples:
         return {}
 
     def take(self, rows: np.ndarray) -> Examples:
-        return Examples(self.rows.take(rows), *self.observed.take(rows))
+        return Examples(self.rows.take(rows), *self.observed.take(rows), self._ages_of(rows))
 
     def slice(self, start: int, stop: int) -> Examples:
-        return Examples(self.rows.slice(start, stop), *self.observed.take(np.s_[start:stop]))
+        part = np.s_[start:stop]
+        return Examples(self.rows.slice(start, stop), *self.observed.take(part), self._ages_of(part))
+
+    def _ages_of(self, rows: Any) -> np.ndarray | None:
+        return None if self.ages is None else self.ages[rows]
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class Store:
 
     def write(self, examples: Examples) -> list[Piece]:
         self._blocks = examples.rows.blocks
-        extras = {"base_scores": examples.base_scores, "groups": examples.groups}
+        extras = {"base_scores": examples.base_scores, "groups": examples.groups, "ages": examples.ages}
         self._extras = {name: array[:0].copy() for name, array in extras.items() if array is not None}
         if examples.groups is None:
             return self._write_pieces(examples)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,9 @@ from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.roles import outcomes_to_learn
 from fieldwise.training.data.scaling import Totals
-from fieldwise.training.data.splits import Split
+from fieldwise.training.data.splits import Split, recency_weights
 from fieldwise.training.progress import QUIET, Progress
-from fieldwise.training.settings import Settings, Stream
+from fieldwise.training.settings import AUTO, Settings, Stream
 
 Observers = list[LabelSurvey | Split]  # what watches the first pass, beside the encoder
 
@@ -77,7 +78,7 @@ class Passes:
         def read(names: list[str]) -> Iterator[Batch]:
             nonlocal n_rows
             is_first = not n_rows
-            self.progress.stage("Reading" if is_first else "Counting pairs", n_rows or None)
+            self.progress.stage("Reading" if is_first else "Counting crosses", n_rows or None)
             for batch in data.batches([*names, *columns_observed(observers)]):
                 if is_first:
                     n_rows += len(batch)
@@ -102,6 +103,9 @@ class Passes:
             examples = Examples(
                 encoder.encode(batch, settings.n_threads, is_training=True), *outcomes_to_learn(data, batch, target)
             )
+            if split and (ages := split.ages(batch)) is not None:
+                recency = 0.0 if settings.recency == AUTO else settings.recency
+                examples = replace(examples, weights=examples.weights * recency_weights(ages, recency), ages=ages)
             has_weight = examples.weights > 0
             n_trials = batch.cells(data.trials).numbers()[has_weight].sum() if data.trials else has_weight.sum()
             totals += Totals.of(examples.observed, float(n_trials), target.objective.n_outputs)

@@ -27,6 +27,7 @@ class Problem:
     is_split: bool = False  # whether `valid` was taken from the training table
     moved: np.ndarray | None = None  # in an update: the new number of each feature, or −1
     only_features: np.ndarray | None = None  # in a trial: the encoder's features that the rows number
+    noticed: dict[str, Any] = field(default_factory=dict)  # the settings of a split that the rows' order called for
 
     @property
     def objective(self) -> Objective:

@@ -64,6 +64,8 @@ class Settings(InitSetting, NetworkSettings, RankingSettings, RegressionSettings
             self.random_state = int.from_bytes(os.urandom(4))
         elif isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             self.random_state = int.from_bytes(self.random_state.bytes(4))
+        if self.crosses is None:  # Elsewhere None stands for "auto".
+            self.crosses = False
         for name, default in DEFAULTS.items():
             if getattr(self, name) is None and is_auto(default):
                 setattr(self, name, AUTO)
@@ -73,6 +75,12 @@ class Settings(InitSetting, NetworkSettings, RankingSettings, RegressionSettings
         thread_count(self.n_jobs)
         if self.validation_time and self.validation_group:
             raise FieldwiseError("Validation can be split by time or by group, not both. Remove one.")
+        if self.validation != AUTO and (self.validation_time or self.validation_group):
+            raise FieldwiseError(
+                f"validation={self.validation!r} and a column to split by exclude each other. Remove one."
+            )
+        if self.validation == "last" and self.workers:
+            raise FieldwiseError("Workers each read a part of the rows, and cannot tell the last. Use validation_time.")
 
     def given(self) -> list[str]:
         """Names the settings that are not at their defaults."""
@@ -85,6 +93,11 @@ class Settings(InitSetting, NetworkSettings, RankingSettings, RegressionSettings
     @property
     def n_threads(self) -> int:
         return thread_count(self.n_jobs)
+
+    @property
+    def is_forward(self) -> bool:
+        """Whether the rows have an order in time, of which the latest are held out."""
+        return bool(self.validation_time) or self.validation == "last"
 
     @property
     def implied_target(self) -> str | None:
@@ -127,6 +140,7 @@ class Resolved(Settings):
     l2_exponent: float = 0.0
     confidence: float = 0.0
     dropout: float = 0.0
+    recency: float = 0.0
     hidden_units: Sequence[int] = ()
     batch_norm: bool = False
     pooling: Literal["attention", "mean"] = "mean"

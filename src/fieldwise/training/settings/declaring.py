@@ -66,6 +66,7 @@ def _check_class_weights(name: str, weights: Any) -> None:
 
 
 SWITCH = one_of(True, False)
+SWITCHED_OFF_BY_NONE = Domain(bool, partial(check_choice, choices=(AUTO, None, False)))  # TOML has no None.
 TEXT = Domain(str, _check_text)
 COLUMN_NAMES = Domain(list[str], _check_column_names)
 WIDTHS = Domain(list[int], _check_widths)

@@ -16,6 +16,7 @@ from fieldwise.training.settings.declaring import (
     COLUMN_NAMES,
     OBJECT,
     SWITCH,
+    SWITCHED_OFF_BY_NONE,
     TEXT,
     TEXT_OR_OBJECT,
     WIDTHS,
@@ -107,6 +108,24 @@ class SupervisedSettings(CommonSettings):
         AUTO,
         number(0, 0.95),
         "The share of a row's vectors, and of hidden units, that each step leaves out.",
+        is_reported=True,
+    )
+    crosses: Auto | Literal[False] | None = setting(
+        AUTO,
+        SWITCHED_OFF_BY_NONE,
+        "Add the crosses, and the bins beside numbers, that validate. None are added where a Cross is declared.",
+        flag="--no-crosses",
+    )
+    validation: Literal["auto", "random", "last"] = setting(
+        AUTO,
+        one_of("random", "last"),
+        'Which rows to hold out: "random" ones or the "last". By default the latest of rows that are in order of time, '
+        "whole sessions of rows that come in sessions, and otherwise random ones.",
+    )
+    recency: float | Auto = setting(
+        AUTO,
+        number(0, 50),
+        "For rows in order of time: how many times their weight halves from the newest to the oldest.",
         is_reported=True,
     )
     class_weight: Mapping[Any, float] | Literal["balanced"] | None = setting(

@@ -84,6 +84,7 @@ class Solver(ABC):
 
     patience: int | None = 2  # epochs without a better validation loss before it stops; None keeps the last
     needs_validation = True  # False holds no rows out, though it still reports on any that are given
+    has_quick_trials = True  # False where epochs are so dear that only a few settings are compared, in the fit itself
     parallelism: ClassVar[Literal["merging", "all-reduce"] | None] = None  # how it runs on several workers
 
     def __init__(self, problem: Problem, settings: Resolved, start: Model | None = None) -> None:
@@ -144,17 +145,17 @@ class Solver(ABC):
 
     @classmethod
     def grids(cls, given: Settings) -> dict[str, Grid]:
-        """Gives the values to search for each setting that was left open, in the order in which to search them."""
+        """Gives the values to search for each setting that was left open."""
         return {}
 
     @classmethod
     def row_work(cls, problem: Problem, settings: Resolved) -> float:
-        """Gives what one row costs in an epoch, in floats stepped. A solver with `grids` needs it."""
+        """Gives what one row costs in an epoch, in about nanoseconds. A solver that has quick trials needs it."""
         raise NotImplementedError
 
     @classmethod
-    def challenge(cls, problem: Problem, given: Settings, work: float) -> Challenge | None:
-        """Offers to race the default solver, if `given` allows that and a fit is affordable within `work`."""
+    def challenge(cls, folds: list[Problem], given: Settings, n_rows: int, work: float) -> Challenge | None:
+        """Offers to race the default solver on the `folds`, if `given` allows it and `work` pays for `n_rows` rows."""
         return None
 
     @abstractmethod

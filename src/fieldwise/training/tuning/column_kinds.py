@@ -16,12 +16,14 @@ from fieldwise.training.data.passes import Passes
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.settings import Resolved, Settings, names_in
 from fieldwise.training.settings.groups import RegressionSettings
-from fieldwise.training.tuning.trials import folds_of, trial
+from fieldwise.training.tuning.folds import folds_of, n_independent
+from fieldwise.training.tuning.trials import lowered, trial
 
 _PILOT_CELLS = 1_500_000
 _FEWEST_ROWS = 200
 _MANY_ROWS = 200_000  # from which bins are preferred: the pilot has too few rows to do them justice
 _MARGIN = 3e-3  # the relative gain for which a preferred treatment is given up
+_NOISE = 0.3  # about the standard deviation, over rows or queries, of the relative gap between two treatments
 
 
 class _Head(Table):
@@ -95,7 +97,7 @@ def choose_number_kinds(encoder: Encoder, data: Labelled, given: Settings) -> di
         pilot = replace(data, table=_Head(head))
         planned_again = Encoder.plan(pilot.table, columns, None, pilot.not_features, settings.n_threads)
         problem = Passes().problem(planned_again, pilot, None, settings, store)
-        folds, fields = folds_of(problem, settings, n_rows), problem.encoder.field_names
+        folds, fields = folds_of(problem, settings, 2 * _PILOT_CELLS // len(columns)), problem.encoder.field_names
         losses = [
             _loss(
                 folds,
@@ -104,5 +106,6 @@ def choose_number_kinds(encoder: Encoder, data: Labelled, given: Settings) -> di
             )
             for i in range(len(treatments))
         ]
-        return next(own for own, loss in zip(treatments, losses, strict=True) if loss <= min(losses) * (1 + _MARGIN))
+        margin = max(_MARGIN, _NOISE / np.sqrt(n_independent(folds)))
+        return next(own for own, loss in zip(treatments, losses, strict=True) if loss <= lowered(min(losses), -margin))
     return {}

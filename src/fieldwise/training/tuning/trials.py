@@ -1,87 +1,173 @@
-"""Short fits on part of the training rows, to compare settings."""
+"""Short fits on the folds, to compare settings, and the account of the work that they take."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fieldwise.kernels.team import run_each
 from fieldwise.training import registry
-from fieldwise.training.data.dataset import Dataset, Examples
+from fieldwise.training.data.dataset import Examples
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.loop import Run, has_stalled
-from fieldwise.training.settings import Resolved, Settings, Stream
-from fieldwise.training.solvers.base import Diverged
+from fieldwise.training.progress import Progress
+from fieldwise.training.settings import Resolved
+from fieldwise.training.solvers.base import Diverged, Solver
+from fieldwise.training.tuning.variants import Variant
 
-_ENOUGH_VALID_ROWS = 6000  # over all folds
-_MOST_VALID_ROWS = 20_000
-_FOLDS = 5
+WORK_PER_EPOCH = 4e5  # what Python adds to each epoch of each fold
+_TYPICAL_EPOCHS = 5  # of a trial, for judging whether the budget can pay for it
+_OPTIMISM = 1.5  # A loss that falls as 1 / epochs has as much left to gain as it gained since halfway.
+_USUAL_PATIENCE = 2  # A solver asks for more where its epochs are short.
+_SWEEPS_TO_SETTLE = 8  # before which the loss of a solver that has no patience says little
+_WORK_FOR_A_THREAD = 10 * WORK_PER_EPOCH  # In shorter epochs, threads mostly wait for Python's lock.
+_MOST_PARALLEL_BYTES = 2**30  # of the parameters of trials that run at once
 
 
 @dataclass(frozen=True)
 class Result:
-    losses: list[float]
+    losses: list[float]  # by epoch, as means over the folds
     best_epoch: int = 1
+    by_fold: list[float] = field(default_factory=list)  # at the best epoch
 
     @property
     def loss(self) -> float:
         return self.losses[self.best_epoch - 1]
 
 
-def _at_most(n_rows: int, data: Dataset, rng: np.random.Generator) -> Examples:
-    examples = (data if data.n_rows <= n_rows else data.sample(2 * n_rows, rng)).whole
-    return examples if len(examples) <= n_rows else examples.take(np.sort(rng.permutation(len(examples))[:n_rows]))
+@dataclass(frozen=True)
+class Tried:
+    variant: Variant
+    settings: Resolved
+    result: Result
+
+    @property
+    def loss(self) -> float:
+        return self.result.loss
+
+    def gains(self, other: Tried, share: float) -> bool:
+        """Says whether its loss is lower than the other's by more than that share."""
+        return self.loss < lowered(other.loss, share)
 
 
-def folds_of(problem: Problem, settings: Settings, most_rows: int) -> list[Problem]:
-    """The problem's own split where it is large or has a meaning; else folds of a cross-validation."""
-    rng = settings.random(Stream.FOLDS)
-    has_meaning = not problem.is_split or settings.validation_time or settings.validation_group
-    if problem.valid and (has_meaning or problem.valid.n_rows >= _ENOUGH_VALID_ROWS):
-        parts = [(_at_most(most_rows, problem.train, rng), _at_most(_MOST_VALID_ROWS, problem.valid, rng))]
-    else:
-        rows = _at_most(most_rows, problem.unsplit().train, rng)
-        order = rng.permutation(len(rows))
-        fold = np.empty(len(rows), int)
-        fold[order[np.argsort(rows.targets[order], kind="stable")]] = np.arange(len(rows)) % _FOLDS
-        n_folds = min(-(-_ENOUGH_VALID_ROWS * _FOLDS // len(rows)), _FOLDS)
-        parts = [(rows.take(np.flatnonzero(fold != i)), rows.take(np.flatnonzero(fold == i))) for i in range(n_folds)]
-    return [replace(problem, train=Dataset.of(train), valid=Dataset.of(valid)) for train, valid in parts]
+def lowered(loss: float, share: float) -> float:
+    """Gives the loss less a share of its size, whatever its sign."""
+    return loss - share * abs(loss) if np.isfinite(loss) else loss
 
 
-def compacted(problem: Problem, most_rows: int, rng: np.random.Generator) -> Problem:
-    """The problem with flat rows, and only the features that they have: a trial then costs what its rows do."""
-    assert problem.valid is not None
-    parts = [replace(p, rows=p.rows.flat()) for p in (_at_most(most_rows, problem.train, rng), problem.valid.whole)]
-    numbers = np.zeros(problem.n_features, np.int32)
-    for part in parts:
-        numbers[part.rows.features] = 1
-    used = np.flatnonzero(numbers)
-    numbers[used] = np.arange(len(used))
-    train, valid = (Dataset.of(replace(p, rows=replace(p.rows, features=numbers[p.rows.features]))) for p in parts)
-    return replace(problem, train=train, valid=valid, only_features=used)
+def is_hopeless(losses: Sequence[float], patience: int | None, to_beat: float) -> bool:
+    """Says whether a run will stay above `to_beat`, even if it goes on better than it has."""
+    if len(losses) <= (patience or _SWEEPS_TO_SETTLE):
+        return False
+    now, halfway = min(losses), min(losses[: len(losses) // 2])
+    return now - _OPTIMISM * (halfway - now) > to_beat
 
 
 def trial(folds: list[Problem], settings: Resolved, to_beat: float = np.inf) -> Result:
-    """The folds' mean loss at the best epoch, or with early stopping off at the last.
-
-    It is dropped as soon as its present pace could not take it below `to_beat` in the epochs that are left.
-    """
+    """Gives the folds' mean loss at the best epoch, or with early stopping off at the last, unless it is hopeless."""
     runs = [Run(registry.solver(fold, settings), stops_early=False) for fold in folds]
     losses: list[float] = []
-    patience = runs[0].solver.patience or settings.max_epochs
-    while len(losses) < settings.max_epochs:
+    patience = runs[0].solver.patience
+    while len(losses) < settings.max_epochs and not is_hopeless(losses, patience, to_beat):
         try:
             for run in runs:
                 run.step()
         except Diverged:
             return Result([np.inf] * (len(losses) + 1))
         losses.append(float(np.mean([run.history[-1]["valid_loss"] for run in runs])))
-        if settings.early_stopping and has_stalled(losses, patience):
+        if settings.early_stopping and patience and has_stalled(losses, patience):
             break
-        if len(losses) > 2 * patience:
-            earlier, lately = (min(losses[: len(losses) - back]) for back in (2 * patience, patience))
-            gain, epochs_left = lately - min(losses), min(settings.max_epochs - len(losses), 10 * patience)
-            if gain < earlier - lately and min(losses) - gain * epochs_left / patience > to_beat:
-                break
-    return Result(losses, int(np.argmin(losses)) + 1 if settings.early_stopping else len(losses))
+    if settings.early_stopping and (patience or 0) > _USUAL_PATIENCE:
+        # Short epochs differ more by their last few steps than by what they learn, and a lucky one would not recur.
+        losses = np.convolve(np.pad(losses, 1, "edge"), np.full(3, 1 / 3), "valid").tolist()
+    best = int(np.argmin(losses)) if settings.early_stopping else len(losses) - 1
+    return Result(losses, best + 1, [run.history[best]["valid_loss"] for run in runs])
+
+
+def full_scores(solver: Solver, examples: Examples) -> np.ndarray:
+    """Gives the scores as an objective takes them: with any base scores, and any classes on the last axis."""
+    scores = solver.score(examples.rows)
+    scores = scores.T if solver.problem.objective.n_outputs > 1 else scores[0]
+    return scores if examples.base_scores is None else scores + examples.base_scores
+
+
+def derivatives_of(solver: Solver, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the weighted gradients and curvatures of the loss at the solver's scores, each as (outputs, rows)."""
+    scores = full_scores(solver, examples)
+    gradients, curvatures = solver.problem.objective.derivatives(scores, examples.targets, examples.groups)
+    return np.atleast_2d(gradients.T) * examples.weights, np.atleast_2d(curvatures.T) * examples.weights
+
+
+def _as_run(settings: Resolved) -> Resolved:
+    """Without factors every model is the linear one, which the FM's solver fits fastest and no l2 affects."""
+    if settings.n_factors:
+        return settings
+    return replace(settings, model="fm", l2=settings.linear_l2, dropout=0.0)
+
+
+class Trials:
+    """Runs trials side by side, and never one twice. Which ones run does not depend on the number of threads."""
+
+    def __init__(self, budget: float, n_threads: int, progress: Progress) -> None:
+        self.budget, self.n_threads, self.progress = budget, n_threads, progress
+        self.spent = 0.0
+        self._results: WeakKeyDictionary[Variant, dict[tuple[Any, ...], Result]] = WeakKeyDictionary()
+
+    def left_of(self, share: float) -> float:
+        """Gives the work that is left before that share of the budget is spent."""
+        return share * self.budget - self.spent
+
+    def epoch_work(self, variant: Variant, settings: Resolved) -> float:
+        settings = _as_run(settings)
+        row_work = registry.solver_class(settings).row_work(variant.compact[0], settings)
+        return variant.n_rows * row_work + len(variant.folds) * WORK_PER_EPOCH
+
+    def run(
+        self, variant: Variant, candidates: Sequence[Resolved], to_beat: float = np.inf, work: float = np.inf
+    ) -> list[Tried]:
+        """Tries the candidates, less any that `work` is unlikely to pay for after those before them."""
+        results = self._results.setdefault(variant, {})
+        keys = [tuple(_as_run(settings).reported().values()) for settings in candidates]
+        new: dict[tuple[Any, ...], Resolved] = {}
+        for key, settings in zip(keys, candidates, strict=True):
+            expected = min(_TYPICAL_EPOCHS, settings.max_epochs) * self.epoch_work(variant, settings)
+            if key not in results and key not in new and expected <= work:
+                new[key], work = settings, work - expected
+        n_at_once = self._n_at_once(variant, list(new.values()))
+
+        def one(settings: Resolved) -> Result:
+            return trial(variant.compact, replace(_as_run(settings), n_jobs=self.n_threads // n_at_once), to_beat)
+
+        for key, result in zip(new, run_each(one, new.values(), n_at_once), strict=True):
+            results[key] = result
+            self.charge(variant, new[key], len(result.losses))
+        return [Tried(variant, one, results[key]) for key, one in zip(keys, candidates, strict=True) if key in results]
+
+    def one(self, variant: Variant, settings: Resolved, to_beat: float = np.inf) -> Tried:
+        return self.run(variant, [settings], to_beat)[0]
+
+    def _n_at_once(self, variant: Variant, candidates: list[Resolved]) -> int:
+        if not candidates or self.epoch_work(variant, candidates[0]) < len(variant.folds) * _WORK_FOR_A_THREAD:
+            return 1
+        n_vectors = len(variant.encoder.field_names) if candidates[0].model == "ffm" else 1
+        n_floats = n_vectors * max(settings.n_factors for settings in candidates) + 8
+        n_bytes = 8 * n_floats * sum(fold.n_features for fold in variant.compact)
+        return int(np.clip(_MOST_PARALLEL_BYTES // max(n_bytes, 1), 1, min(len(candidates), self.n_threads)))
+
+    def charge(self, variant: Variant, settings: Resolved, n_epochs: int) -> None:
+        self.spent += n_epochs * self.epoch_work(variant, settings)
+        self.progress.advance(n_epochs * variant.n_rows)
+
+    def solver_after(self, tried: Tried, fold: int = 0) -> Solver:
+        """Repeats a trial on one of its compact folds, up to the best epoch."""
+        solver = registry.solver(tried.variant.compact[fold], _as_run(tried.settings))
+        for number in range(1, tried.result.best_epoch + 1):
+            solver.epoch(number, Progress())
+        self.spent += (
+            tried.result.best_epoch * self.epoch_work(tried.variant, tried.settings) / len(tried.variant.folds)
+        )
+        return solver

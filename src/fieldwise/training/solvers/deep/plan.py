@@ -17,6 +17,7 @@ from fieldwise.networks.architecture import Architecture
 from fieldwise.networks.bodies import body_class
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.settings import AUTO, Resolved, Settings
+from fieldwise.training.solvers.base import Grid
 from fieldwise.training.solvers.deep.devices import device_named
 from fieldwise.training.solvers.deep.starts import initial_fm
 
@@ -116,6 +117,17 @@ def defaults(problem: Problem, settings: Settings) -> dict[str, Any]:
         "pooling": "attention" if _candidates(encoder, settings) and not body.is_factorization else "mean",
         "device": str(device_named(AUTO)),
     }
+
+
+def grids(given: Settings) -> dict[str, Grid]:
+    """Gives steps of about 2.5 times around the defaults, which are only a first guess."""
+    every = {
+        "l2": Grid((1.0, 2.5, 6.0, 15.0, 40.0, 100.0, 250.0, 600.0)),
+        "learning_rate": Grid((4e-4, 1e-3, 2.5e-3)),
+        "dropout": Grid((0.0, 0.1, 0.3)),
+        "n_factors": Grid((4, 8, 16, 32) if given.init is None else ()),
+    }
+    return {name: grid for name, grid in every.items() if getattr(given, name) == AUTO}
 
 
 def _candidates(encoder: Encoder, settings: Settings) -> list[list[int]]:

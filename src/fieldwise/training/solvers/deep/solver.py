@@ -31,7 +31,7 @@ from fieldwise.training.data.dataset import Dataset
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
-from fieldwise.training.solvers.base import Diverged, Solver
+from fieldwise.training.solvers.base import Diverged, Grid, Solver
 from fieldwise.training.solvers.deep import devices, plan, starts
 from fieldwise.training.solvers.deep.devices import Batch, Feed
 from fieldwise.training.solvers.deep.schedule import CUT, Schedule
@@ -66,7 +66,7 @@ class Gradients(NamedTuple):
 class DeepSolver(Solver):
     """A step is `apply(gradients(batch))`, for each of `batches(epoch)`."""
 
-    parallelism = "all-reduce"
+    parallelism, has_quick_trials = "all-reduce", False
 
     def __init__(self, problem: Problem, settings: Resolved, start: Model | None = None) -> None:
         super().__init__(problem, settings)
@@ -162,6 +162,10 @@ class DeepSolver(Solver):
     @classmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
         return plan.defaults(problem, settings)
+
+    @classmethod
+    def grids(cls, given: Settings) -> dict[str, Grid]:
+        return plan.grids(given)
 
     def batches(self, epoch: int) -> Iterator[Batch]:
         return self.feed.batches(self.batch_size, self.settings.random(Stream.BATCHES, epoch))

@@ -17,7 +17,7 @@ _PENALTY = 3.0  # holds each parameter where it started, as firmly as three rows
 _SWEEPS = 3  # The start is close, so a few are enough.
 _ONE_IN = 10  # rows held out
 _LARGEST_GAP_LEFT = 0.9  # If more of the held-out gap remains, the sweeps fit little but noise.
-_PROBIT_TO_LOGIT = 1.6  # σ(1.6 x) ≈ Φ(x)
+PROBIT_TO_LOGIT = 1.6  # σ(1.6 x) ≈ Φ(x)
 _LINE_PENALTY = 1e-4  # for each row; it only decides the line where all scores are alike
 _NEWTON_STEPS = 20  # of at most ½ each, which reaches any slope or offset that a model can need
 
@@ -55,7 +55,7 @@ def matching_scores(model: Factorization, examples: Examples, scores: np.ndarray
 def matching_chances(model: Factorization, sample: Examples, chances: np.ndarray, n_threads: int) -> Factorization:
     """Rescales a probit `model` so that the logistic function of its scores comes closest to `chances`."""
     scores, weights = model.score(sample.rows, n_threads)[0], sample.weights
-    start = line = np.array([_PROBIT_TO_LOGIT, 0.0])
+    start = line = np.array([PROBIT_TO_LOGIT, 0.0])
     inputs, penalty = np.array([scores, np.ones(len(scores))]), _LINE_PENALTY * weights.sum(dtype=float)
     for _ in range(_NEWTON_STEPS):
         fitted = expit(line[0] * scores + line[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from scipy.special import ndtr
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.features import kinds
-from fieldwise.kernels.memory import padded
 from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
@@ -18,19 +18,23 @@ from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import AUTO, Resolved, Settings, Stream
+from fieldwise.training.settings import Resolved, Settings, Stream
 from fieldwise.training.solvers.base import Challenge, Solver
 from fieldwise.training.solvers.gibbs.chain import Chain
 from fieldwise.training.solvers.gibbs.design import Design, TrainingDesign, factorization_of, n_lanes
-from fieldwise.training.solvers.gibbs.matching import matching_chances, matching_scores
+from fieldwise.training.solvers.gibbs.matching import PROBIT_TO_LOGIT, matching_chances, matching_scores
 from fieldwise.training.solvers.gibbs.posterior_mean import PosteriorMean
 
 N_KEPT_DRAWS = 16  # enough to tell a standard deviation to within a fifth
 _CALIBRATION_ROWS = 2**15  # ample for a slope and an offset
 _SWEEPS_TO_LEARN_PRIORS = 30  # The priors settle long before the predictions do.
-_FEWEST_SWEEPS, _MOST_SWEEPS = 100, 300  # The excess loss falls as 1 / sweeps, and past 300 is within the noise.
-_MOST_ROWS_TO_CHALLENGE = 1_000_000
-_WORK_PER_VISIT, _VISITS_PER_FEATURE = 4.5, 25  # as timed, in the floats that AdaGrad steps meanwhile
+_MOST_SWEEPS = 300  # The excess loss falls as 1 / sweeps, and past 300 is within the noise.
+# The factors of a challenge, each with the fewest sweeps that make so many worth having.
+_FACTORS_AND_SWEEPS = ((64, 600), (32, 100), (16, 60))
+_SMALLEST_CHALLENGE = 8, 50
+_FEW_FIELDS = 12  # Wider rows cost more, gain less by factors, and take more sweeps to mix.
+_FEWEST_RACED = 16  # sweeps, for the half of them to be past the chain's start
+_WORK_PER_VISIT, _VISITS_PER_FEATURE = 1.5, 25  # for each lane, in nanoseconds as timed on one machine
 _POINT_ESTIMATE_SHRINKAGE = 4  # one set of factors needs a tighter prior than an average over many
 
 
@@ -61,13 +65,13 @@ def _priors(problem: Problem, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return groups[last_with_a_group], has_mean
 
 
-def _loss_after_four_times_as_many(losses: list[float]) -> float:
-    """The loss falls as 1 / sweeps: so from here it gains 3/4 of what it did since halfway.
+def _loss_after(n_sweeps: int, losses: list[float]) -> float:
+    """Forecasts a longer chain's loss. It falls as 1 / sweeps, so what is left to gain is the gain since halfway.
 
     The last loss is that of the model and not of the draws, and so is left out.
     """
     now, halfway = losses[-2], losses[len(losses) // 2 - 1]
-    return now - 0.75 * (halfway - now)
+    return now - (1 - len(losses) / n_sweeps) * (halfway - now)
 
 
 def _in_sweep_order(examples: Examples) -> Examples:
@@ -141,7 +145,10 @@ class SweepSolver(Solver):
         train = self.chain.design
         self._valid = self._valid or Design(valid.whole.rows, train.n_features, train.n_factors, train.n_threads)
         self._valid.parameters[:] = self.chain.parameters()
-        return self._predictions(self._valid.score(np.ones(valid.n_rows, np.float32)) + self.chain.bias)
+        scores = self._valid.score(np.ones(valid.n_rows, np.float32)) + self.chain.bias
+        if (level := valid.whole.base_scores) is not None:  # which only a search gives it
+            scores += level / PROBIT_TO_LOGIT if self.is_probit else level
+        return self._predictions(scores)
 
     def state(self) -> dict[str, Any]:
         return {"chain": self.chain.state()}
@@ -204,7 +211,7 @@ class PosteriorMeanSolver(SweepSolver):
 
     @classmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
-        n_factors = 32 if len(problem.encoder.field_names) <= 12 else 16  # wide rows cost more, and gain less
+        n_factors = 32 if len(problem.encoder.field_names) <= _FEW_FIELDS else 16
         return {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": _MOST_SWEEPS}
 
     def _floats(self, n_rows: int, n_features: int) -> int:
@@ -292,22 +299,35 @@ class GibbsSolver(PosteriorMeanSolver):
     """A regression also keeps a few draws, evenly spaced over the chain's second half, for intervals."""
 
     @classmethod
-    def challenge(cls, problem: Problem, given: Settings, work: float) -> Challenge | None:
-        chosen_for_gradients = {"solver", "max_epochs", "workers", *cls.not_applicable}.intersection(given.given())
-        if chosen_for_gradients or given.n_factors == 0:
+    def challenge(cls, folds: list[Problem], given: Settings, n_rows: int, work: float) -> Challenge | None:
+        """A number of factors that is given rules it out too, since the posterior mean has more than the draws."""
+        if {"solver", "n_factors", "max_epochs", "workers", *cls.not_applicable}.intersection(given.given()):
             return None
-        train = problem.unsplit().train
-        # What one factor costs in a sweep. The entries of a block count once there, and so are left out.
-        n_visits = sum(piece.n_entries + piece.n_rows for piece in train.pieces)
-        factor_sweeps = work / (_WORK_PER_VISIT * (n_visits + _VISITS_PER_FEATURE * problem.n_features))
-        affordable_factors = 32 if factor_sweeps >= 32 * _MOST_SWEEPS / 2 else 16
-        n_factors = affordable_factors if given.n_factors == AUTO else given.n_factors
-        n_sweeps = factor_sweeps / padded(n_factors)
-        if n_sweeps < _FEWEST_SWEEPS / 3 or train.n_rows >= _MOST_ROWS_TO_CHALLENGE:
+        train, n_features = folds[0].train, folds[0].n_features
+        # The entries of a block count once in a sweep, and so are left out.
+        n_visits = sum(piece.n_entries + piece.n_rows for piece in train.pieces) + _VISITS_PER_FEATURE * n_features
+        growth = n_rows / train.n_rows
+
+        def affordable_sweeps(n_factors: int) -> float:
+            return work / (_WORK_PER_VISIT * n_lanes(n_factors) * n_visits * growth)
+
+        slowness = 2 if len(folds[0].encoder.field_names) > _FEW_FIELDS else 1
+        choices = [(k, slowness * fewest) for k, fewest in _FACTORS_AND_SWEEPS] + [_SMALLEST_CHALLENGE]
+        n_factors = next((k for k, fewest in choices if affordable_sweeps(k) >= fewest), None)
+        if n_factors is None:
             return None
-        n_sweeps = int(np.clip(round(n_sweeps, -1), _FEWEST_SWEEPS, _MOST_SWEEPS))
+        n_sweeps = int(min(round(affordable_sweeps(n_factors), -1), _MOST_SWEEPS))
+        # The race may cost a third of what the fit may.
+        n_raced = min(n_sweeps // 4, int(affordable_sweeps(n_factors) * growth / len(folds) / 3))
+        n_raced = max(n_raced, _FEWEST_RACED) if 2 * n_raced >= _FEWEST_RACED else 0
+        n_floats = (n_lanes(n_factors) + n_lanes(posterior_mean_rank(n_factors))) * (2 * train.n_rows + 9 * n_features)
+        n_floats += 3 * N_KEPT_DRAWS * (n_factors + 1) * n_features
+        try:
+            require_memory(int(growth * (60 * n_visits + 4 * n_floats)), "Gibbs sampling", "")
+        except FieldwiseError:
+            return None
         values = {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": n_sweeps}
-        return Challenge(values, n_sweeps // 4, _loss_after_four_times_as_many)
+        return Challenge(values, n_raced, partial(_loss_after, n_sweeps)) if n_raced else None
 
     def _floats(self, n_rows: int, n_features: int) -> int:
         draws = 3 * N_KEPT_DRAWS * (self.settings.n_factors + 1) * n_features

@@ -33,7 +33,9 @@ _WORK_PER_CALL = 2**27  # floats stepped in one kernel call: some 50 ms, after w
 _FEWEST_ROWS_PER_CALL = 64  # The first calls are this short, as the batch is sized anew for each.
 _WORK_PER_BARRIER = 2**12  # floats that each thread must step in a batch to pay for the barrier
 _WORK_PER_START = 2**23  # and in a call, to pay for starting it
-_WORK_PER_ROW, _WORK_PER_ENTRY = 100, 16  # what each costs beside its vectors, in floats stepped
+# What an epoch costs with its validation, in nanoseconds as timed on one machine.
+_WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_CACHED_FLOAT, _WORK_PER_FLOAT = 60, 14, 0.2, 0.6
+_FLOATS_IN_CACHE = 2**21
 _WORK_PER_CLASS, _COST_OF_SHARED_VECTORS = 16, 2  # an exponential; and that kernel's steps beside the others'
 _FROZEN = 1e24  # an accumulator with which no step moves a vector
 _STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
@@ -126,7 +128,9 @@ class GradientSolver(Solver):
     def row_work(cls, problem: Problem, settings: Resolved) -> float:
         n_vectors = len(problem.encoder.field_names) if cls.is_field_aware else 1
         k, more_classes = padded(settings.n_factors), problem.objective.n_outputs - 1
-        per_entry = n_vectors * k * (_COST_OF_SHARED_VECTORS if more_classes else 1) + more_classes + _WORK_PER_ENTRY
+        n_floats = n_vectors * k * (_COST_OF_SHARED_VECTORS if more_classes else 1) + more_classes
+        is_cached = problem.n_features * n_vectors * k <= _FLOATS_IN_CACHE
+        per_entry = _WORK_PER_ENTRY + n_floats * (_WORK_PER_CACHED_FLOAT if is_cached else _WORK_PER_FLOAT)
         return _WORK_PER_ROW + more_classes * (k + _WORK_PER_CLASS) + problem.width * per_entry
 
     def _first_bias(self) -> np.ndarray:

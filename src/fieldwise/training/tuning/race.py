@@ -1,0 +1,37 @@
+"""Races another solver of the same model against the best trial, on the same rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from fieldwise.errors import FieldwiseError
+from fieldwise.training import registry
+from fieldwise.training.settings import Resolved, Settings
+from fieldwise.training.tuning.trials import Tried, lowered, trial
+from fieldwise.training.tuning.variants import Variant
+
+_WINNERS_LUCK = 5e-4  # The best epoch of the best of many trials looks about this much better than it is.
+_MOST_FEWER_FACTORS = 4  # A challenger with under a quarter of the best trial's factors has no chance.
+
+
+def winning_challenger(
+    variant: Variant, best: Tried, given: Settings, allowance: float
+) -> tuple[dict[str, Any], float] | None:
+    """Gives the settings and the loss of a solver that would beat `best` after as much work as `allowance`."""
+    # Rows that share blocks are cheaper as they are.
+    folds = variant.folds if variant.folds[0].train.whole.rows.blocks else variant.compact
+    others = [other for other in registry.solver_classes(given) if other.takes(folds[0], given)]
+    offers = (other.challenge(folds, given, folds[0].totals.n_rows, allowance) for other in others)
+    challenge = next(filter(None, offers), None)
+    if challenge is None or _MOST_FEWER_FACTORS * challenge.values["n_factors"] < best.settings.n_factors:
+        return None
+    short = replace(replace(given, **challenge.values), max_epochs=challenge.trial_epochs, early_stopping=False)
+    to_beat = lowered(best.loss, -_WINNERS_LUCK)
+    try:
+        losses = trial(folds, Resolved.of(short), to_beat).losses
+    except FieldwiseError:  # It cannot take these rows.
+        return None
+    if len(losses) < challenge.trial_epochs or challenge.forecast(losses) > to_beat:
+        return None
+    return challenge.values, losses[-1]

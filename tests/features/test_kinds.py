@@ -95,6 +95,9 @@ def test_words_and_character_ngrams():
         {"x=red": 1, "x=shoes": 0.5, "x=now": 0.5},
         {"x=red": 1},
     ]
+    with_pairs = encoded(["Red, hat", "red hat shop", "", "shop"], fw.Text(word_pairs=True))
+    assert with_pairs[0] == pytest.approx(dict.fromkeys(["x=red", "x=hat", "x=red hat"], 3**-0.5))
+    assert [len(row) for row in with_pairs] == [3, 5, 0, 1]
     assert set(encoded(["红色鞋", "鞋"], fw.Text(char_ngrams=2))[0]) == {"x=红", "x=色", "x=鞋", "x=红色", "x=色鞋"}
 
 

@@ -29,9 +29,9 @@ def random_model(rows, **columns):
     return model
 
 
-@pytest.fixture(scope="module")
-def words(tmp_path_factory):
-    model = random_model(pl.DataFrame({"x": SENTENCES}), x=fw.Text(min_count=1))
+@pytest.fixture(scope="module", params=[False, True], ids=["words", "pairs"])
+def words(request, tmp_path_factory):
+    model = random_model(pl.DataFrame({"x": SENTENCES}), x=fw.Text(min_count=1, word_pairs=request.param))
     return model, exported(model, tmp_path_factory.mktemp("onnx"))
 
 

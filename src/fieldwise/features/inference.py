@@ -181,7 +181,7 @@ def _phrase_guess(cells: Cells, head: pl.Series) -> Guess:
     share_new = np.count_nonzero(counts == 1) / counts.sum()  # Good and Turing's estimate for the next row
     if len(counts) <= _FEW_VALUES or (share_new < 0.2 and n_words < 8):
         return Guess(kinds.Categorical())
-    return Guess(kinds.Text(), kinds.Categorical() if share_new < 0.5 else None)
+    return Guess(kinds.Text(word_pairs=True), kinds.Categorical() if share_new < 0.5 else None)
 
 
 def _text_guess(cells: Cells, texts: pl.Series) -> Guess:

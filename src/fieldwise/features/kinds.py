@@ -207,8 +207,10 @@ class Text(Kind):
     normalize : {"mean", "sqrt", "none"}, default="sqrt"
         Divide the values by the row's number of terms, by its square root, or by nothing.
     min_count : int, optional
-        Terms seen fewer times share one feature with those never seen. By default 2, or 1 where fewer than 20
-        terms were seen just once.
+        Terms seen fewer times share one feature with those never seen. By default 2, or 1 where fewer than
+        100,000 terms were seen just once.
+    word_pairs : bool, default=False
+        Also take each two words that follow each other. Not with `char_ngrams`.
 
     Examples
     --------
@@ -225,6 +227,15 @@ class Text(Kind):
     char_ngrams: int | None = None
     normalize: Normalization = "sqrt"
     min_count: int | None = None
+    word_pairs: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._need(
+            self.word_pairs is False or (self.word_pairs is True and not self.char_ngrams),
+            "word_pairs",
+            "true or false, and false with char_ngrams",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

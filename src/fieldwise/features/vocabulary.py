@@ -143,6 +143,7 @@ class Vocabulary:
 
     def __init__(self, min_count: int | None = None, spelling: Spelling = CURRENT) -> None:
         self.min_count, self.spelling = min_count, spelling
+        self.most_singletons_kept = _ENOUGH_SINGLETONS  # unless min_count is given
         self.size = 0
         self.n_counted = self.n_distinct = 0  # in the last pass
         self.unseen_share = 0.0  # that which more rows like the last pass's would have (Good and Turing's estimate)
@@ -235,7 +236,7 @@ class Vocabulary:
         self.n_counted, self.n_distinct = int(counts.sum()), int(np.count_nonzero(counts))
         sightings, threshold = counts[old:] + self._earlier_sightings(self.index.keys[old:]), self._threshold
         self.unseen_share = float(counts[old:][sightings < max(threshold, 2)].sum() / max(self.n_counted, 1))
-        if self.min_count is None and np.count_nonzero(sightings == 1) < _ENOUGH_SINGLETONS:
+        if self.min_count is None and np.count_nonzero(sightings == 1) < self.most_singletons_kept:
             threshold = 1
         if len(self.texts):
             self._remember(old + np.flatnonzero(sightings < threshold), policy)

@@ -112,6 +112,7 @@ def test_odd_values_in_company(table, encoder, data):
     "kind",
     [
         fw.Text(source="title", char_ngrams=2),
+        fw.Text(source="title", word_pairs=True),
         fw.MultiValued(source="title", separator=" ", normalize="sqrt"),
         fw.MultiValued(source="picture", weights="picture"),
         fw.Sequence(source="seen", max_length=2),

@@ -19,6 +19,9 @@ from fieldwise.tables.table import Batch
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 CJK = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _WORD = rf"[{CJK}]|[\w--{CJK}]+"
+# Most of a small corpus's terms occur once, and they tell much about the rows that repeat them. So they keep their
+# own features, for as long as those make a model only some megabytes larger.
+_MOST_SINGLE_TERMS = 100_000
 
 
 class VocabularyCoder(Coder[K]):
@@ -156,6 +159,10 @@ class MultiValuedCoder(VocabularyCoder[kinds.MultiValued]):
 
 
 class TextCoder(VocabularyCoder[kinds.Text]):
+    def __init__(self, name: str, kind: kinds.Text) -> None:
+        super().__init__(name, kind)
+        self.vocabulary.most_singletons_kept = _MOST_SINGLE_TERMS
+
     def _settled_spelling(self) -> Spelling:
         return Spelling()
 
@@ -164,6 +171,12 @@ class TextCoder(VocabularyCoder[kinds.Text]):
         texts = canonical(cells.texts()).str.normalize("NFKC").str.to_lowercase()
         longest = self.kind.char_ngrams
         rows, words = items_of(cells.holding(texts.str.extract_all(r"\w+" if longest else _WORD)))
+        if self.kind.word_pairs:
+            firsts = np.flatnonzero(rows[:-1] == rows[1:])
+            pairs = words.series.gather(firsts) + " " + words.series.gather(firsts + 1)
+            rows = np.concatenate([rows, rows[firsts]])
+            order = np.argsort(rows, kind="stable")
+            return rows[order], pl.concat([words.series, pairs]).gather(order)
         if not longest:
             return rows, words.series
         lengths = words.series.str.len_chars().to_numpy().astype(np.int64)

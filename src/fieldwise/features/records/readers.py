@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,8 @@ def _text(coder: TextCoder, records: list[dict], lexicon: Lexicon) -> Rows:
     if coder.kind.char_ngrams or not all(text.isascii() and len(text) < _LONG_TEXT for text in texts):
         raise NeedsBatchEncoder
     words = [_WORD.findall(text.lower()) for text in texts]
+    if coder.kind.word_pairs:
+        words = [[*row, *map(" ".join, pairwise(row))] for row in words]
     return bag(*_items(words, coder.name, lexicon, coder.kind.normalize), len(records))
 
 

@@ -20,7 +20,7 @@ from fieldwise.interop.onnx_export.graph import Graph, Tensor
 from fieldwise.interop.onnx_export.hashing import hashed
 from fieldwise.interop.onnx_export.histories import events_before, last_item, recent_items
 from fieldwise.interop.onnx_export.times import DAY, months_of, seconds_of, units_of
-from fieldwise.interop.onnx_export.words import words_of
+from fieldwise.interop.onnx_export.words import words_and_pairs_of, words_of
 from fieldwise.tables.table import Batch
 
 
@@ -70,7 +70,8 @@ def _multi_valued(coder: categories.MultiValuedCoder, columns: Columns) -> list[
 
 
 def _text(coder: categories.TextCoder, columns: Columns) -> list[Entries]:
-    found, is_held = words_of(columns, coder.source, coder.vocabulary.texts.to_list())
+    terms_of = words_and_pairs_of if coder.kind.word_pairs else words_of
+    found, is_held = terms_of(columns, coder.source, coder.vocabulary.texts.to_list())
     return [_merged(found + 1, _normalized(found.filled(1.0), is_held, coder.kind.normalize), coder.size)]
 
 

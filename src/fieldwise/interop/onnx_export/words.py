@@ -23,6 +23,7 @@ _GAP, _LETTER, _LONE, _VOICING = range(4)
 _LETTERS = r"[\pL\pM\p{Nd}\p{Nl}\p{Pc}\x{200C}\x{200D}]"  # \w, in the syntax of the runtime
 _LONGEST_FOLD = 4  # Only a few ligatures and squared words stand for more characters.
 _LAST_CODE_POINT = 0x323AF  # No later one is a letter.
+_END = 2**62  # of any axis, for Slice
 _PLACES = 256  # A longer word uses the multipliers again.
 
 
@@ -137,3 +138,21 @@ def words_of(columns: Columns, name: str, vocabulary: list[str]) -> tuple[Tensor
     is_held = within < counts.with_axis(1)
     padded = found[is_held.where(starts + within, 0)]
     return padded.apply("Slice", [0], [-1], [0]), is_held.apply("Slice", [0], [-1], [0])
+
+
+def words_and_pairs_of(columns: Columns, name: str, vocabulary: list[str]) -> tuple[Tensor, Tensor]:
+    """As `words_of`, where the vocabulary also has pairs of words with a space between them."""
+    graph, positions = columns.graph, {term: position for position, term in enumerate(vocabulary)}
+    markers = [marker for marker in MISSING_MARKERS if marker.isalpha() and "" in positions]
+    words = sorted({word for term in vocabulary for word in term.split()}.union(markers))
+    numbers = {word: number for number, word in enumerate(words)}
+    alone = [positions.get("" if word in markers else word, -1) for word in words]
+    pairs = {tuple(map(numbers.__getitem__, term.split())): at for term, at in positions.items() if " " in term}
+    # Counting from 1, so that a pair with an unknown word, which is −1, has no known pair's key.
+    keys = np.array([(first + 1) * (len(words) + 1) + second + 1 for first, second in pairs], np.int64)
+
+    found, is_held = words_of(columns, name, words)
+    firsts, seconds = found.apply("Slice", [0], [-1], [1]), found.apply("Slice", [1], [_END], [1])
+    pair_numbers = ((firsts + 1) * (len(words) + 1) + seconds + 1).look_up(keys)
+    terms = graph.constant([*alone, -1])[found], graph.constant([*pairs.values(), -1])[pair_numbers]
+    return graph.concat(terms), graph.concat([is_held, is_held.apply("Slice", [1], [_END], [1])])

@@ -1,4 +1,4 @@
-"""Train LightFM by WARP on numbered pairs, save its vectors and print its seconds: PAIRS.npy OUT.npz SETTINGS_JSON."""
+"""Train LightFM by WARP on numbered pairs, save its vectors and print its CPU time: PAIRS.npy OUT.npz SETTINGS_JSON."""
 
 import json
 import sys
@@ -12,11 +12,11 @@ pairs, out, settings = sys.argv[1:]
 users, items = np.load(pairs)
 settings = json.loads(settings)
 epochs = settings.pop("epochs")
-start = time.perf_counter()
+start = time.process_time()
 model = LightFM(loss="warp", **settings).fit(
     scipy.sparse.coo_matrix((np.ones(len(users)), (users, items))), epochs=epochs
 )
-print(time.perf_counter() - start)
+print(time.process_time() - start)
 np.savez(
     out,
     users=np.column_stack([model.user_embeddings, np.ones(len(model.user_embeddings), np.float32)]),

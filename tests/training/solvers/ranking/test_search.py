@@ -64,6 +64,19 @@ def test_the_choice_has_the_same_bits_on_any_threads_and_can_be_given_back(effor
     assert same_bits(fw.FMRanker(**IDS, **one.best_params_).fit(tastes()), one)
 
 
+@pytest.mark.parametrize(("ials", "solver", "n_factors"), [(0.2, "adagrad", 128), (0.9, "ials", 64)])
+def test_on_many_rows_probes_choose_the_factors_and_spare_a_hopeless_solver(
+    landscape, monkeypatch, ials, solver, n_factors
+):
+    monkeypatch.setattr(search, "_FEW_ROWS", 0)
+    monkeypatch.setattr(search.SampledSolver, "ndcg", lambda self, _: 0.5 - 5 / self.settings.n_factors)
+    tried = landscape(lambda settings: ials if settings.solver == "ials" else 0.5)
+    chosen = fw.FMRanker(**IDS, max_epochs=2).fit(tastes(500)).best_params_
+    assert (chosen["solver"], chosen["n_factors"]) == (solver, n_factors)
+    whole_runs = [settings.n_factors for settings in tried if settings.solver == "adagrad"]
+    assert whole_runs == ([128, 128] if solver == "adagrad" else [])
+
+
 def test_rows_with_a_time_are_validated_on_each_users_latest(monkeypatch):
     rng, held, of = np.random.default_rng(0), [], Validation.of
     monkeypatch.setattr(

@@ -24,6 +24,7 @@ from fieldwise.training.tuning.choice import Choice
 
 _TRIAL_SWEEPS = 5  # bring iALS within about 1% of where it ends
 _PROBE_EPOCHS = 6  # after which the sampled solver gains less than it did in the last half of them, or little more
+_LEAST_EARLY_GAIN = 0.03  # for twice the factors in a probe; about half of such a lead is left at the end
 _EARLY_EPOCH = 10  # a sampled model that is at its best by then overfits
 _FEW_ROWS = 200_000  # a trial on these takes a second or two, so more are made
 _FEWEST_FACTORS = 16  # the kernels take no less time with fewer
@@ -102,12 +103,16 @@ def solvers_for(problem: RankingProblem, given: Settings) -> list[str]:
     return ["adagrad", "ials"]
 
 
+def _spelled(settings: Resolved) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.reported().items())
+
+
 class _Search:
     def __init__(self, problem: RankingProblem, given: Settings, checkpoint: Checkpoint, progress: Progress) -> None:
         self.problem, self.given, self.checkpoint, self.progress = problem, given, checkpoint, progress
         is_small = problem.train.n_rows < _FEW_ROWS
         self.is_thorough = given.effort == "high" or (is_small and given.effort == "normal")
-        self._probe: Run | None = None  # which the sampled solver's first trial goes on with
+        self._probes: dict[str, Run] = {}  # one of which the sampled solver's first trial goes on with
 
     def start(self, solver: str) -> Resolved:
         return registry.resolved(self.problem, replace(self.given, solver=solver))
@@ -116,7 +121,7 @@ class _Search:
         return any(getattr(self.given, name) == AUTO for name in _PLANS[solver, self.given.effort].names)
 
     def trial(self, settings: Resolved) -> _Trial:
-        stage = ", ".join(f"{name}={value}" for name, value in settings.reported().items())
+        stage = _spelled(settings)
 
         def measure() -> dict[str, Any]:
             result = self._swept(settings) if settings.solver == "ials" else self._stepped(settings, stage)
@@ -140,22 +145,43 @@ class _Search:
         return Run(SampledSolver(self.problem, settings), settings.early_stopping)
 
     def _stepped(self, settings: Resolved, stage: str) -> dict[str, Any]:
-        run, self._probe = self._probe or self._sampled_run(settings), None
+        run = self._probes.get(stage) or self._sampled_run(settings)
+        self._probes.clear()
         run.finish(settings.max_epochs, self.progress, self.checkpoint, stage)
         assert self.problem.validation
         ndcg = self.problem.validation.ndcg(run.scorer(), MOST_LISTS, settings.n_threads)  # type: ignore[arg-type]
         return {"ndcg": ndcg, "run": run.outcome()}
 
-    def _sampled_forecast(self) -> float:
-        """Gives a hopeful guess at the sampled solver's NDCG, from its first epochs."""
-        settings = self.start("adagrad")
-        run = self._probe = self._sampled_run(settings)
-        run.finish(min(settings.max_epochs, _PROBE_EPOCHS), self.progress, Checkpoint(), "probe")
-        recent_gain = run.history[(len(run.history) - 1) // 2]["valid_loss"] - run.history[-1]["valid_loss"]
-        assert isinstance(run.solver, SampledSolver)
-        return run.solver.ndcg(MOST_LISTS) + max(recent_gain, 0)
+    def _probed(self, settings: Resolved) -> dict[str, float]:
+        """Gives the sampled solver's "ndcg" after its first epochs, and a hopeful "forecast" of its last."""
+
+        def measure() -> dict[str, float]:
+            run = self._probes[_spelled(settings)] = self._sampled_run(settings)
+            run.finish(min(settings.max_epochs, _PROBE_EPOCHS), self.progress, Checkpoint(), "probe")
+            recent_gain = run.history[(len(run.history) - 1) // 2]["valid_loss"] - run.history[-1]["valid_loss"]
+            assert isinstance(run.solver, SampledSolver)
+            ndcg = run.solver.ndcg(MOST_LISTS)
+            return {"ndcg": ndcg, "forecast": ndcg + max(recent_gain, 0)}
+
+        return self.checkpoint.once(f"probe of {_spelled(settings)}", measure)
+
+    def first_trial(self, solver: str) -> _Trial:
+        """On many rows, the sampled solver's factors are chosen first, by probes in place of whole trials."""
+        settings, most_factors = self.start(solver), _PLANS[solver, self.given.effort].most_factors
+        while self._probes_for_factors(solver) and 2 * settings.n_factors <= most_factors:
+            larger = replace(settings, n_factors=2 * settings.n_factors)
+            if not self._probed(settings)["ndcg"] * (1 + _LEAST_EARLY_GAIN) < self._probed(larger)["ndcg"]:
+                break
+            settings = larger
+        return self.trial(settings)
+
+    def _probes_for_factors(self, solver: str) -> bool:
+        return solver == "adagrad" and not self.is_thorough and self.given.n_factors == AUTO
 
     def _moves(self, best: _Trial, name: str) -> list[_Move]:
+        solver = best.settings.solver
+        if getattr(self.given, name) != AUTO or (name == "n_factors" and self._probes_for_factors(solver)):
+            return []
         if best.run is None:
             return _IALS_MOVES[name]
         moves = _SAMPLED_MOVES[name]
@@ -168,7 +194,7 @@ class _Search:
         plan = _PLANS[best.settings.solver, self.given.effort]
         for name in plan.names:
             before = best
-            for move in self._moves(best, name) if getattr(self.given, name) == AUTO else ():
+            for move in self._moves(best, name):
                 best = self._walked(best, move, plan)
                 if best is not before:
                     break
@@ -191,12 +217,12 @@ class _Search:
 
     def race(self) -> _Trial:
         """iALS goes first, since its trials are the quicker. One that is asked for twice is made once."""
-        first_ials = self.trial(self.start("ials"))
+        first_ials = self.first_trial("ials")
         if not self.is_thorough:
-            forecast = self.checkpoint.once("forecast", self._sampled_forecast)
+            forecast = self._probed(self.start("adagrad"))["forecast"]
             if (ials := self._tuned_if_hopeful(first_ials, forecast)).ndcg > forecast:
                 return ials
-        sampled = self.trial(self.start("adagrad"))
+        sampled = self.first_trial("adagrad")
         ials = self._tuned_if_hopeful(first_ials, sampled.ndcg)
         if self.is_thorough or sampled.ndcg >= ials.ndcg:  # On many rows, its trials are too dear to spend on a hope.
             sampled = self._tuned_if_hopeful(sampled, ials.ndcg)
@@ -211,7 +237,7 @@ def choose(problem: RankingProblem, given: Settings, checkpoint: Checkpoint, pro
     if len(solvers) > 1:
         best = search.race()
     elif search.has_choices(solvers[0]):
-        best = search.tuned(search.trial(search.start(solvers[0])))
+        best = search.tuned(search.first_trial(solvers[0]))
     else:
         return Choice({})
     return Choice(best.settings.reported(), first_run=best.run)

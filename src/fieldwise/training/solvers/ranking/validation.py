@@ -9,7 +9,7 @@ import numpy as np
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.ranking.losses import MASKED
 from fieldwise.kernels.ranking.products import multiply
-from fieldwise.kernels.ranking.vectors import LANES, padded
+from fieldwise.kernels.ranking.vectors import padded
 from fieldwise.kernels.team import run_each
 from fieldwise.models.factorization import Factorization
 from fieldwise.rows import Rows
@@ -22,7 +22,7 @@ TOP = 50  # longer than a usual list, so that chance moves its NDCG less
 MOST_LISTS = 8000  # two models' NDCGs on these differ by chance by about 0.5%
 _FEWEST_LISTS = 2000  # are enough to follow one run, whose epochs err alike
 _SCORES_PER_EPOCH = 30_000_000  # take less time than an epoch on a million rows
-_QUERIES, _ITEMS = 256, 256 + LANES  # a block's scores stay in the cache; rows of 2ⁿ floats would collide there
+_QUERIES, _ITEMS = 256, 320  # a block's scores stay in the cache; rows of 2ⁿ floats would collide there
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import IO, Any, cast
 
@@ -17,6 +18,9 @@ from fieldwise.streams import Expendable
 from fieldwise.training.progress import Progress
 
 _MOST_COLUMNS_SHOWN = 60
+_FEW_COLUMNS, _FEW_CHANGES = 12, 4  # With the summary and some notes, a quiet fit then takes some 30 lines.
+# A quiet log shows that the fit is alive by an epoch after so many seconds, and then at times that grow by a factor.
+_FIRST_SIGN_OF_LIFE, _SILENCE_GROWTH = 30.0, 4
 
 
 def plain(value: object) -> Text:
@@ -45,29 +49,33 @@ def _spelled(cell: Any) -> str:
     return "-" if cell is None else f"{cell:,}" if type(cell) is int else str(cell)
 
 
-def columns_table(encoder: Encoder, most: int | None = None) -> Table:
-    lines: list[Sequence[Any]] = list(encoder.describe())
+def columns_table(lines: Sequence[Sequence[Any]], most: int | None = None) -> Table:
+    """Takes the lines that an encoder's `describe` gives."""
     if most and len(lines) > most:
-        lines[most:] = [(f"and {len(lines) - most:,} more", "", None, "see fieldwise inspect")]
+        lines = [*lines[: most - 1], (f"and {len(lines) - most + 1:,} more", "", None, "see fieldwise inspect")]
     return table_of(("column", "kind", "features", "decided"), lines)
 
 
 class ConsoleProgress(Progress):
     """On stderr. The bar shows only on a terminal, and only inside a `with` block."""
 
-    def __init__(self) -> None:
-        self.console = console_on(cast(IO[str], Expendable(sys.stderr)))
-        parts = rich.progress.TextColumn("{task.description}", markup=False), rich.progress.BarColumn()
-        rows = rich.progress.TextColumn("{task.completed:,} rows"), rich.progress.TimeRemainingColumn()
+    def __init__(self, is_verbose: bool = False) -> None:
+        self.console, self.is_verbose = console_on(cast(IO[str], Expendable(sys.stderr))), is_verbose
+        parts = rich.progress.TextColumn("{task.description}", markup=False), rich.progress.BarColumn(20)
+        share = rich.progress.TaskProgressColumn(text_format_no_percentage="{task.completed:,} rows")
         self._bar = rich.progress.Progress(
             *parts,
-            *rows,
+            share,
+            rich.progress.TimeRemainingColumn(),
+            rich.progress.TextColumn("{task.fields[losses]}", markup=False),
             console=self.console,
             transient=True,
             redirect_stdout=False,
             disable=not self.console.is_terminal,
         )
-        self._task = self._bar.add_task("Starting", total=None)
+        self._task, self._losses = self._bar.add_task("Starting", total=None, losses=""), ""
+        self._started, self._next_sign_of_life = time.monotonic(), _FIRST_SIGN_OF_LIFE
+        self._kinds_shown: set[tuple[str, str]] = set()
 
     def __enter__(self) -> ConsoleProgress:
         self._bar.start()
@@ -79,19 +87,32 @@ class ConsoleProgress(Progress):
 
     def stage(self, name: str, total: int | None = None) -> None:
         self._bar.remove_task(self._task)
-        self._task = self._bar.add_task(name, total=total)
+        self._task = self._bar.add_task(name, total=total, losses=self._losses)
 
     def advance(self, n_rows: int) -> None:
         self._bar.advance(self._task, n_rows)
 
     def columns(self, encoder: Encoder) -> None:
-        self.console.print(columns_table(encoder, _MOST_COLUMNS_SHOWN))
+        """When a quiet fit reads its table again, only the columns that changed are shown."""
+        lines, most = encoder.describe(), _FEW_CHANGES if self._kinds_shown else _FEW_COLUMNS
+        if self.is_verbose:
+            self.console.print(columns_table(lines, _MOST_COLUMNS_SHOWN))
+        elif new := [line for line in lines if line[:2] not in self._kinds_shown]:
+            if len(new) > most:  # What was left out is likeliest to be a surprise.
+                new.sort(key=lambda line: line[1] != "ignore")
+            self.console.print(columns_table(new, most))
+        self._kinds_shown = {line[:2] for line in lines}
 
     def epoch(self, record: dict[str, Any]) -> None:
-        losses = "".join(
-            f"  {name.replace('_', ' ')} {value:#.5g}" for name, value in record.items() if name != "epoch"
-        )
-        self.note(f"epoch {record['epoch']:>3}{losses}")
+        losses = [f"{name.replace('_', ' ', 1)} {value:#.5g}" for name, value in record.items() if name != "epoch"]
+        self._losses, seconds = printable(losses[-1]), time.monotonic() - self._started
+        if self.is_verbose or (seconds >= self._next_sign_of_life and not self.console.is_terminal):
+            self._next_sign_of_life = _SILENCE_GROWTH * seconds
+            self.note("  ".join([f"epoch {record['epoch']:>3}", *losses]))
+
+    def detail(self, text: str) -> None:
+        if self.is_verbose:
+            self.note(text)
 
     def note(self, text: str) -> None:
         self.console.print(plain(text), soft_wrap=True)

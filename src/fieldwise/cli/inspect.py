@@ -49,5 +49,5 @@ def run(model: Path, /, *, config: bool = False, importance: bool = False, threa
     print_summary(fitted, model)
     console = console_on(sys.stdout)
     console.print()
-    console.print(columns_table(fitted.encoder))
+    console.print(columns_table(fitted.encoder.describe()))
     print("To get these settings as a file to edit, add --config.", file=sys.stderr)

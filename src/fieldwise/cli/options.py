@@ -18,6 +18,7 @@ Output = Annotated[Path, Parameter(name=("--output", "-o"))]
 OptionalOutput = Annotated[Path | None, Parameter(name=("--output", "-o"))]
 Names = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 Threads = Annotated[int | None, Parameter(help="The number of threads; by default all. It does not change results.")]
+Verbose = Annotated[bool, Parameter(help="Show every column, every epoch and every setting that is tried.")]
 
 
 @Parameter(name="*", group="Reading files")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fieldwise.cli import config as configs
-from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Output, Reading, Roles, check_output, given
+from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Output, Reading, Roles, Verbose, check_output, given
 from fieldwise.cli.saving import save_trained
 from fieldwise.cli.settings import TrainFlags, values_of
 from fieldwise.cli.summary import print_summary
@@ -30,6 +30,7 @@ def run(
     roles: Roles = NO_ROLES,
     valid: str | None = None,
     config: Path | None = None,
+    verbose: Verbose = False,
     flags: TrainFlags | None = None,
     reading: Reading = DEFAULT_READING,
 ) -> None:
@@ -68,7 +69,7 @@ def run(
 
     data = configs.labelled_rows(rows(files), chosen, settings.implied_target)
     held_out = data.companion(Layout.of(data).open(rows([valid]))) if valid else None
-    with ConsoleProgress() as progress, checkpoints.removed_on_success(settings.checkpoint):
+    with ConsoleProgress(verbose) as progress, checkpoints.removed_on_success(settings.checkpoint):
         fitted = fit_anywhere(data, settings, held_out, progress)
         save_trained(fitted, output)
     if not is_stream(output):  # The summary would follow the model into /dev/stdout.

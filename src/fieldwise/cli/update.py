@@ -4,7 +4,7 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
-from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Output, Reading, Roles, Threads, check_output
+from fieldwise.cli.options import DEFAULT_READING, NO_ROLES, Output, Reading, Roles, Threads, Verbose, check_output
 from fieldwise.cli.saving import save_trained
 from fieldwise.console import ConsoleProgress
 from fieldwise.files import exclusive, is_same_file
@@ -26,6 +26,7 @@ def run(
     epochs: int = 1,
     learning_rate: float | None = None,
     forget_after: int | None = None,
+    verbose: Verbose = False,
     threads: Threads = None,
     reading: Reading = DEFAULT_READING,
 ) -> None:
@@ -54,7 +55,7 @@ def run(
     """
     started = time.perf_counter()
     check_output(output, files)
-    progress, waiting = ConsoleProgress(), f"Waiting for another update of {model} to end."
+    progress, waiting = ConsoleProgress(verbose), f"Waiting for another update of {model} to end."
     turn = (
         exclusive(model.expanduser(), lambda: progress.note(waiting)) if is_same_file(model, output) else nullcontext()
     )

@@ -30,7 +30,7 @@ from fieldwise.serving.scoring import score_if_records
 from fieldwise.tables.interaction_matrices import implied_ids, ranking_rows
 from fieldwise.training import checkpoints, fit
 from fieldwise.training.inputs import files_read
-from fieldwise.training.progress import QUIET, Progress
+from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Settings
 
 _CHANGE_BETWEEN_UPDATES = ("learning_rate", "l2", "linear_l2", "dropout", "n_jobs")
@@ -66,7 +66,7 @@ class Estimator(BaseEstimator):
         return fit.checked(Settings(**self._setting_values() | changes))
 
     def _progress(self) -> AbstractContextManager[Progress]:
-        return ConsoleProgress() if self.verbose else nullcontext(QUIET)
+        return ConsoleProgress(is_verbose=True) if self.verbose else nullcontext(Progress())
 
     def _keep(self, model: Model) -> Self:
         self._fitted = model

@@ -14,7 +14,17 @@ CALIBRATION_BINS = 10
 _TOP_CLASSES = 5
 OF_QUERIES = ("ndcg", "map", "mrr")
 # The calibration ratio and a quantile's coverage are in neither: each is best at a value in between.
-HIGHER_IS_BETTER = {"auc", "user_auc", "r2", "accuracy", "macro_f1", "top_k_accuracy", "recall", *OF_QUERIES}
+HIGHER_IS_BETTER = {
+    "auc",
+    "user_auc",
+    "r2",
+    "accuracy",
+    "macro_f1",
+    "top_k_accuracy",
+    "recall",
+    "hit_rate",
+    *OF_QUERIES,
+}
 LOWER_IS_BETTER = {"logloss", "normalized_entropy", "calibration_error", "rmse", "mae", "deviance", "pinball"}
 
 
@@ -142,10 +152,15 @@ METRICS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], float | None]]
 }
 
 
-def metrics_of(objective: Objective, predictions: np.ndarray, observed: Observed, top: int | None = None) -> Metrics:
-    """Gives the objective's metrics, and for rows in groups also those of their ranking, with NDCG at `top`."""
+def metrics_of(
+    objective: Objective, predictions: np.ndarray, observed: Observed, top: int | None = None, only: str | None = None
+) -> Metrics:
+    """Gives the objective's metrics, and for rows in groups also those of their ranking, with NDCG at `top`.
+
+    Given `only`, it skips the work that this one does not need.
+    """
     arrays, found = (predictions, observed.targets, observed.weights), Metrics()
-    for name in objective.metrics:
+    for name in [name for name in objective.metrics if only in (None, name)]:
         if name == objective.loss_metric:
             found[name] = objective.reported(np.average(objective.losses(*arrays[:2]), weights=observed.weights))
         elif name == "top_k_accuracy":

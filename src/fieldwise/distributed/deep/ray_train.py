@@ -67,6 +67,9 @@ class _Relay(Progress):
     def epoch(self, record: dict[str, Any]) -> None:
         self._queue.put(("epoch", record))
 
+    def detail(self, text: str) -> None:
+        self._queue.put(("detail", text))
+
     def note(self, text: str) -> None:
         self._queue.put(("note", text))
 

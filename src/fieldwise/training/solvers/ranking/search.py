@@ -125,7 +125,7 @@ class _Search:
 
         def measure() -> dict[str, Any]:
             result = self._swept(settings) if settings.solver == "ials" else self._stepped(settings, stage)
-            self.progress.note(f"Tried {stage}: NDCG {result['ndcg']:.4f}")
+            self.progress.detail(f"Tried {stage}: NDCG {result['ndcg']:.4f}")
             return result
 
         trial = _Trial(settings, **self.checkpoint.once(stage, measure))

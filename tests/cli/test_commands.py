@@ -23,8 +23,8 @@ def trained(cli):
     return cli(*TRAIN, "-o", "model.fw")
 
 
-def test_training_shows_columns_epochs_and_a_baseline(trained):
-    assert "price   numeric" in trained.err and "valid loss" in trained.err
+def test_training_shows_columns_and_a_baseline(trained):
+    assert "price   numeric" in trained.err
     assert "for a constant" in trained.out and "model.fw" in trained.out
 
 

@@ -1,5 +1,6 @@
 """Prints a model's summary, for the commands that write one and for inspect."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -20,7 +21,16 @@ def print_saved(lines: list[tuple[str, str]], path: Path, remark: str = "") -> N
         console_on(sys.stdout).print(table_of(("", ""), [*lines, ("saved to", f"{path} ({size_of(path)}){remark}")]))
 
 
+def _next_steps(model: Model, path: Path) -> list[tuple[str, str]]:
+    name = shlex.quote(str(path))
+    use = f"recommend {name} --for USER" if model.target.task == "ranking" else f"predict {name} ROWS"
+    return [("next", f"fieldwise evaluate {name} HELD_OUT_ROWS"), ("", f"fieldwise {use}")]
+
+
 def print_summary(model: Model, path: Path, seconds: float | None = None) -> None:
-    took = f", in {seconds:.1f} s" if seconds else ""
-    lines = [*summary_lines(model), ("saved to" if seconds else "file", f"{path} ({size_of(path)}){took}")]
-    console_on(sys.stdout).print(table_of(("", ""), lines))
+    """Given the `seconds` that training took, it is the summary of a new model."""
+    if seconds:
+        last = [("saved to", f"{path} ({size_of(path)}), in {seconds:.1f} s"), *_next_steps(model, path)]
+    else:
+        last = [("file", f"{path} ({size_of(path)})")]
+    console_on(sys.stdout).print(table_of(("", ""), [*summary_lines(model), *last]))

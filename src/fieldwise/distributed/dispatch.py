@@ -26,6 +26,8 @@ def fit_anywhere(data: Labelled, settings: Settings, valid: Labelled | None, pro
         raise FieldwiseError(
             f"The {settings.solver} solver needs all rows on one machine. Remove --workers, or choose adagrad."
         )
+    if progress.callbacks and parallelism != "merging":
+        raise FieldwiseError("A deep model's epochs run on the workers, where no callback is. Remove one or the other.")
     from fieldwise.distributed import cluster
 
     progress.stage("Starting Ray")

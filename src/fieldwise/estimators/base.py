@@ -17,7 +17,8 @@ from sklearn.exceptions import NotFittedError
 from fieldwise.console import ConsoleProgress
 from fieldwise.distributed.dispatch import fit_anywhere
 from fieldwise.errors import warn
-from fieldwise.estimators.inputs import flat_targets, other_rows
+from fieldwise.estimators.inputs import flat_targets, functions_in, other_rows
+from fieldwise.explain.summary import shortfall_of
 from fieldwise.features.kinds import kinds_from
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
@@ -33,6 +34,7 @@ from fieldwise.training.inputs import files_read
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Settings
 
+_ROWS_TO_WARN = 200  # On fewer validation rows, a useful model may well do no better than a constant.
 _CHANGE_BETWEEN_UPDATES = ("learning_rate", "l2", "linear_l2", "dropout", "n_jobs")
 _FIXED_BY_THE_FIRST_FIT = (
     "n_factors",
@@ -72,14 +74,17 @@ class Estimator(BaseEstimator):
         self._fitted = model
         return self
 
-    def _fit(self, X: Any, y: Any, weights: Any, trials: Any, eval_set: Any, **roles: Any) -> Self:
+    def _fit(self, X: Any, y: Any, weights: Any, trials: Any, eval_set: Any, callbacks: Any, **roles: Any) -> Self:
         settings = self._settings(**implied_ids(X, self._setting_values()))
         X = ranking_rows(X, vars(settings))
         data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target, **roles)
         valid = None if eval_set is None else other_rows(ranking_rows(eval_set, vars(settings)), "eval_set", data)
         with self._progress() as progress, checkpoints.removed_on_success(settings.checkpoint):
+            progress.callbacks = functions_in(callbacks)
             self._keep(fit_anywhere(data, settings, valid, progress))
         self._inputs, self._origin = files_read(vars(settings), data, valid), None
+        if self._model.summary.get("n_valid_rows", 0) >= _ROWS_TO_WARN and (shortfall := shortfall_of(self._model)):
+            warn(shortfall)
         return self
 
     def _partial_fit(
@@ -252,7 +257,10 @@ class Estimator(BaseEstimator):
 
     @property
     def history_(self) -> list[dict[str, float]]:
-        """Each epoch's losses: the log loss, RMSE, deviance or pinball loss; or for a ranking, 1 − NDCG."""
+        """Each epoch's losses: the log loss, RMSE, deviance or pinball loss; or for a ranking, 1 − NDCG.
+
+        An `eval_metric` is there too, as "valid_" and its name.
+        """
         return [dict(record) for record in self._model.history]
 
     @property

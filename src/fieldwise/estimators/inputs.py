@@ -8,6 +8,7 @@ from sklearn.utils.validation import column_or_1d
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.layout import Layout
+from fieldwise.training.progress import Callback
 
 
 def flat_targets(y: Any) -> Any:
@@ -19,6 +20,14 @@ def flat_targets(y: Any) -> Any:
     if not (is_array or is_flat_list):
         y = np.asarray(y)
     return column_or_1d(y, warn=True) if len(getattr(y, "shape", ())) > 1 else y
+
+
+def functions_in(callbacks: Any) -> list[Callback]:
+    """Takes a list of callbacks, one alone, or None."""
+    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [] if callbacks is None else [callbacks]
+    if not all(map(callable, listed)):
+        raise FieldwiseError(f"callbacks must be a list of functions, each of one epoch's record; got {callbacks!r}.")
+    return listed
 
 
 def other_rows(given: Any, argument: str, train: Labelled) -> Labelled:

@@ -36,7 +36,9 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
 
     _model_name, _task = "fm", "ranking"
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, eval_set: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, eval_set: Any = None, callbacks: Any = None
+    ) -> Self:
         """Learn from interactions.
 
         Parameters
@@ -49,13 +51,15 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
             How much each row counts: a column's name, or a value for each row.
         eval_set : tuple or table, default=None
             The rows to stop on: X alone, or `(X, y)`. By default some training rows are held out.
+        callbacks : list of callable, default=None
+            Each gets every record of `history_` as its epoch ends, and may return True to stop the training.
 
         Returns
         -------
         self
             The fitted estimator.
         """
-        return self._fit(X, y, sample_weight, None, eval_set)
+        return self._fit(X, y, sample_weight, None, eval_set, callbacks)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, forget_after: int | None = None) -> Self:
         """Learn from more rows, for one epoch. New ids get features of their own.

@@ -35,6 +35,7 @@ class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
         exposure: Any = None,
         offset: Any = None,
         group: Any = None,
+        callbacks: Any = None,
     ) -> Self:
         """Learn the columns' encoding and the model.
 
@@ -59,13 +60,17 @@ class Supervised(Explains, Exports, Ranks, Recommends, Estimator):
             prediction.
         group : str or array-like of shape (rows,), default=None
             Each row's query. Validation holds out whole queries, and the loss lambdarank ranks within each.
+        callbacks : list of callable, default=None
+            Each gets every record of `history_` as its epoch ends, and may return True to stop the training.
 
         Returns
         -------
         self
             The fitted estimator.
         """
-        return self._fit(X, y, sample_weight, trials, eval_set, exposure=exposure, offset=offset, group=group)
+        return self._fit(
+            X, y, sample_weight, trials, eval_set, callbacks, exposure=exposure, offset=offset, group=group
+        )
 
     def evaluate(
         self,

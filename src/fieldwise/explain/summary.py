@@ -10,6 +10,10 @@ from fieldwise.models.network import NetworkScorer
 from fieldwise.training.data.interactions import KEY, Interactions
 
 _MOST_COLUMNS_IN_A_NOTEBOOK = 100
+# A model counts as better than a constant if its loss is lower by a share that matters, and by more than chance gives.
+# Over all validation rows, a true gain of G in log likelihood stands √(G / 2) standard errors from none.
+_LEAST_GAIN, _LUCKY_LIKELIHOOD = 0.001, 6
+_SURE_GAIN = 0.05  # counts on any number of rows
 
 
 def _quality(model: Model) -> list[tuple[str, str]]:
@@ -20,7 +24,7 @@ def _quality(model: Model) -> list[tuple[str, str]]:
     trained = ("trained on", f"{summary['n_rows']:,} rows; kept epoch {summary['best_epoch']}{refit}")
     if "ndcg" in summary:
         beside = f"{summary['n_valid_rows']:,} validation rows, against {summary['popularity_ndcg']:.4f} for popularity"
-        return [trained, (f"ndcg@{summary['top']}", f"{summary['ndcg']:.4f} on {beside}")]
+        return [trained, (f"{summary.get('metric', 'ndcg')}@{summary['top']}", f"{summary['ndcg']:.4f} on {beside}")]
     if "baseline_loss" not in summary:
         return [trained]
     loss, baseline = summary["loss"], summary["baseline_loss"]
@@ -29,7 +33,28 @@ def _quality(model: Model) -> list[tuple[str, str]]:
     return [
         trained,
         (model.objective.loss_metric, f"{loss:#.5g} on {rows}, against {baseline:#.5g} for a constant{gain}"),
+        *((name, f"{value:#.5g} on the same rows") for name, value in summary.get("metrics", {}).items()),
     ]
+
+
+def shortfall_of(model: Model) -> str | None:
+    """Says so if a model, as first trained, did no better than what needs no model."""
+    summary = model.summary
+    if model.encoder.updates > 0:
+        return None
+    if "ndcg" in summary and summary["ndcg"] <= summary["popularity_ndcg"]:
+        return "This model's lists are no better than the most popular items. It may need more rows for each user."
+    if "baseline_loss" not in summary:
+        return None
+    baseline, n_rows = summary["baseline_loss"], summary["n_valid_rows"] or summary["n_rows"]
+    likelihood = n_rows * (baseline if model.objective.loss_metric == "logloss" else 1)  # for a relative gain of 1
+    by_luck = 0 if model.target.trials else _LUCKY_LIKELIHOOD / (likelihood or 1)
+    if summary["loss"] < baseline * (1 - min(max(by_luck, _LEAST_GAIN), _SURE_GAIN)):
+        return None
+    return (
+        "This model is no better than a constant prediction, beyond chance. Check the target and the columns' kinds; "
+        "it may need more rows, or other columns."
+    )
 
 
 def _roles(model: Model) -> list[tuple[str, str]]:
@@ -68,6 +93,7 @@ def summary_lines(model: Model) -> list[tuple[str, str]]:
         *_roles(model),
         ("settings", ", ".join(f"{name}={value}" for name, value in model.chosen.items())),
         *_quality(model),
+        *[("note", shortfall) for shortfall in [shortfall_of(model)] if shortfall],
         *release_lines(model),
     ]
 

@@ -13,7 +13,7 @@ import numpy as np
 from fieldwise.checks import check_array
 
 State = dict[str, Any]
-LEVEL_TYPES = {8: np.int8, 16: np.int16}
+LEVEL_TYPES: dict[int, Any] = {8: np.int8, 16: np.int16}
 FEATURE_TABLES = ("weights", "factors", "vectors")  # in a scorer's state
 
 

@@ -102,7 +102,7 @@ class _Correction:
 
 def _fitted(form: str, rows: _Scored) -> _Correction:
     n_shifts, weights = rows.objective.n_outputs, rows.observed.weights / rows.observed.weights.sum()
-    knots = np.unique(np.quantile(rows.raw, _KNOTS)) if form == "curve" else []
+    knots = np.unique(np.quantile(rows.raw, _KNOTS)) if form == "curve" else np.empty(0)
     edges = np.empty(0) if form == "shift" else np.r_[-np.inf, knots, np.inf]
     start = _Correction(form, float(rows.raw.mean()), edges, np.zeros(n_shifts), np.zeros(max(len(edges) - 1, 0)))
     pieces, first_loss = list(start.pieces(rows.raw)), rows.mean_loss(rows.raw) or 1.0

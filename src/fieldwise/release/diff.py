@@ -61,7 +61,7 @@ def _by_metric(models: Sequence[Model], pair: Sequence[Outcomes], user: str | No
     users, groups = keys_of(pair[1].columns[user]) if user else None, pair[1].groups
     old, new = (all_estimates(outcomes, models[1].objective, users, top) for outcomes in pair)
     shared = [name for name in new if name in {*models[0].objective.metrics, *OF_QUERIES, "user_auc"}]
-    clusterings = [clusters for clusters in (users, groups) if clusters is not None] or [None]
+    clusterings: list[Any] = [clusters for clusters in (users, groups) if clusters is not None] or [None]
     return {"rows": len(pair[1].targets)} | {name: _compared(old[name], new[name], clusterings) for name in shared}
 
 
@@ -134,9 +134,8 @@ def _deciding_metric(result: Result, new: Model, asked: str | None) -> str:
         raise FieldwiseError("The two models' losses have no metric in common. Evaluate each alone.")
     if asked is not None and asked not in names:
         raise FieldwiseError(f"metric must be one of {listed(names)} for these models and rows; got {quoted(asked)}.")
-    return next(
-        name for name in (asked, new.settings.get("eval_metric"), new.objective.loss_metric, *names) if name in names
-    )
+    stopped_on = (new.settings.get("eval_metric") or "").partition("@")[0]
+    return next(name for name in (asked, stopped_on, new.objective.loss_metric, *names) if name in names)
 
 
 def diff(

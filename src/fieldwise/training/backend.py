@@ -26,6 +26,8 @@ from fieldwise.training.data.passes import Passes
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.scaling import Scaling
 from fieldwise.training.data.splits import is_worth_refitting
+from fieldwise.training.loop import as_shown, metrics_in
+from fieldwise.training.monitor import Monitor
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings, Stream
 from fieldwise.training.solvers.base import Solver, constant_loss
@@ -92,7 +94,10 @@ class Backend:
         holds_out = (settings.early_stopping and solver_class.needs_validation) or (is_searched and has_own_split)
         settings = replace(settings, early_stopping=holds_out)
         crosses = partial(solver_class.default_crosses, settings) if settings.crosses else None
-        return replace(self.passes.problem(encoder, data, valid, settings, store, target, crosses), noticed=noticed)
+        problem = self.passes.problem(encoder, data, valid, settings, store, target, crosses)
+        if settings.eval_metric is not None:
+            Monitor(problem, settings.eval_metric)  # refuses a metric that this target does not have
+        return replace(problem, noticed=noticed)
 
     def notice(self, encoder: Encoder, data: Labelled) -> Noticed:
         return notice(encoder, data)
@@ -139,7 +144,8 @@ class Backend:
         """Says, for the model's summary, how its `best` epoch did beside a baseline."""
         return {
             "n_valid_rows": problem.valid.n_rows if problem.valid else 0,
-            "loss": best.get("valid_loss", best["train_loss"]),
+            "loss": as_shown(best).get("valid_loss", best["train_loss"]),
+            "metrics": metrics_in(best),
             "baseline_loss": problem.reported(self.constant_loss(problem)),
         }
 

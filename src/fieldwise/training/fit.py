@@ -21,7 +21,7 @@ from fieldwise.training.checkpoints import Checkpoint, check_path
 from fieldwise.training.data.dataset import Store
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.roles import with_roles_checked
-from fieldwise.training.loop import Run
+from fieldwise.training.loop import Run, as_shown
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings
 from fieldwise.training.tuning.checks import best_on_all_rows
@@ -110,7 +110,7 @@ def solve(
         link=link,
         settings=given.plain(),
         chosen=chosen,
-        history=trained.history,
+        history=list(map(as_shown, trained.history)),
         summary=summary,
         optimizer=solver.optimizer() | {"scaling": asdict(problem.scaling)},
         background=background,
@@ -135,12 +135,16 @@ def _train(problem: Problem, settings: Resolved, choice: Choice, backend: Backen
         return Run(backend.solver(problem, tried), tried.early_stopping, keeps_best=not refits)
 
     def first_run() -> Run:
-        return new_run(settings).finish(settings.max_epochs, progress, checkpoint, "first")
+        return new_run(settings).finish(
+            settings.max_epochs, progress, checkpoint, "first", callbacks=progress.callbacks
+        )
 
     first, run = choice.first_run, None
     if choice.checks:
         finalist = best_on_all_rows(settings, choice.checks, new_run, progress, checkpoint)
         settings, first, run = finalist.settings, finalist.outcome, finalist.run
+    if progress.callbacks:  # They follow the run that makes the history, so one that the search made is repeated.
+        first = run = finalist = None  # type: ignore[assignment]
     if not refits:
         run = run or first_run()
         return _Trained(settings, run, run.history, run.best, is_refitted=False)
@@ -148,7 +152,7 @@ def _train(problem: Problem, settings: Resolved, choice: Choice, backend: Backen
     first = first or checkpoint.once("first", lambda: first_run().outcome())
     n_epochs = first["best"]["epoch"]
     problem.train.release()
-    progress.note(f"Fitting on all rows, for {n_epochs} epoch{'s' * (n_epochs > 1)}.")
+    progress.detail(f"Fitting on all rows, for {n_epochs} epoch{'s' * (n_epochs > 1)}.")
     run = Run(backend.solver(problem.unsplit(), replace(settings, max_epochs=n_epochs)), stops_early=False)
     run.finish(n_epochs, progress, checkpoint, "refit")
     return _Trained(settings, run, first["history"], first["best"], is_refitted=True)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from math import isnan
 from typing import Any
 
+import numpy as np
+
+from fieldwise.errors import warn
 from fieldwise.models.model import scorer_from
 from fieldwise.models.scorer import Scorer
 from fieldwise.training.checkpoints import Checkpoint
-from fieldwise.training.progress import QUIET, Progress
+from fieldwise.training.monitor import Monitor
+from fieldwise.training.progress import QUIET, Callback, Progress
 from fieldwise.training.solvers.base import Solver
 
 _WORTHWHILE = 1e-4  # a smaller relative gain does not renew the patience
@@ -20,6 +25,21 @@ def has_stalled(losses: list[float], patience: int) -> bool:
         return False
     before = min(losses[:-patience])
     return min(losses[-patience:]) > before - _WORTHWHILE * abs(before)
+
+
+def as_shown(record: dict[str, Any]) -> dict[str, Any]:
+    """Gives an epoch's record as users see it: "valid_loss" is the objective's, and any eval_metric stands beside it.
+
+    Inside a fit, "valid_loss" is the one number that stopping and the search lower, whatever it measures.
+    """
+    return {name: value for name, value in record.items() if name != "shown"} | record.get("shown", {})
+
+
+def metrics_in(record: dict[str, Any]) -> dict[str, float]:
+    """Gives the eval_metric's value by its name, or nothing if the record has none."""
+    return {
+        name.removeprefix("valid_"): value for name, value in record.get("shown", {}).items() if name != "valid_loss"
+    }
 
 
 @dataclass
@@ -34,6 +54,13 @@ class Run:
 
     def __post_init__(self) -> None:
         self.stops_early &= self.solver.problem.valid is not None and self.solver.patience is not None
+        metric = self.solver.settings.eval_metric if self.solver.takes_any_metric else None
+        self._monitor = None if metric is None else Monitor(self.solver.problem, metric)
+
+    @property
+    def patience(self) -> int | None:
+        """None for a solver that never stops early."""
+        return self.solver.patience and (self.solver.settings.patience or self.solver.patience)
 
     @property
     def best(self) -> dict[str, Any]:
@@ -46,8 +73,7 @@ class Run:
 
     @property
     def has_stalled(self) -> bool:
-        patience = self.solver.patience
-        return self.stops_early and has_stalled([record["valid_loss"] for record in self.history], patience or 0)
+        return self.stops_early and has_stalled([record["valid_loss"] for record in self.history], self.patience or 0)
 
     def step(self, progress: Progress = QUIET, first_epoch: int = 1) -> None:
         solver, number = self.solver, first_epoch + len(self.history)
@@ -58,8 +84,18 @@ class Run:
         record = {"epoch": number, "train_loss": solver.problem.reported(solver.epoch(number, progress))}
         if solver.problem.valid is not None:
             record["valid_loss"] = solver.problem.reported(solver.validate(solver.problem.valid))
+            record |= self._by_metric(record["valid_loss"])
         self.history.append(record)
-        progress.epoch(record)
+        progress.epoch(as_shown(record))
+
+    def _by_metric(self, loss: float) -> dict[str, Any]:
+        """A metric that is undefined after the first epoch is so for these rows, and is not measured again."""
+        if not (self._monitor and self.solver.problem.valid) or (self.history and "shown" not in self.history[0]):
+            return {}
+        reading = self._monitor(*self.solver.validated(self.solver.problem.valid))
+        if isnan(reading.value) and not self.history:
+            return {}
+        return {"valid_loss": reading.loss, "shown": {"valid_loss": loss, f"valid_{reading.name}": reading.value}}
 
     def finish(
         self,
@@ -68,6 +104,7 @@ class Run:
         checkpoint: Checkpoint,
         stage: str,
         gives_up: Callable[[Run], bool] = lambda run: False,
+        callbacks: Sequence[Callback] = (),
     ) -> Run:
         if saved := checkpoint.load(stage):
             self.solver.restore(saved["solver"])
@@ -76,7 +113,12 @@ class Run:
             del saved
         while len(self.history) < max_epochs and not self.has_stalled and not gives_up(self):
             self.step(progress)
+            answers = [callback(as_shown(self.history[-1])) for callback in callbacks]
+            if any(answer is True or answer is np.True_ for answer in answers):
+                break
             checkpoint.save(stage, self._state)
+        if self._monitor and "valid_loss" in self.history[0] and "shown" not in self.history[0]:
+            warn("eval_metric is undefined on the validation rows, as when they have one label, so the loss was used.")
         return self
 
     def _state(self) -> dict[str, Any]:

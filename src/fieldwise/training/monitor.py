@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.objectives.base import Observed
 from fieldwise.objectives.metrics import HIGHER_IS_BETTER, OF_QUERIES, grouped_auc, metrics_of
 from fieldwise.training.data.problem import Problem
+from fieldwise.training.solvers.base import constant_loss, predict_constant, predictions_for
 
 NEED_GROUPS = (*OF_QUERIES, "user_auc")
 _HAVE_A_DEPTH = ("ndcg", "top_k_accuracy", "recall", "hit_rate")
@@ -61,8 +63,6 @@ class Monitor:
         objective = problem.objective
         of_groups = [*OF_QUERIES * (objective.n_outputs == 1), *["user_auc"] * ("auc" in objective.metrics)]
         self._name, self._depth = name_and_depth(metric, list(dict.fromkeys([*objective.metrics, *of_groups])))
-        if needs_groups(metric) and not (problem.target.group or "group" in problem.target.as_values):
-            raise FieldwiseError(f"eval_metric={metric!r} is measured within groups of rows. Give group (--group).")
 
     def __call__(self, predictions: np.ndarray, observed: Observed) -> Reading:
         center, spread = self.problem.scaling.center, self.problem.scaling.spread
@@ -116,3 +116,12 @@ class Monitor:
         if self._is_higher_better is None:
             self._is_higher_better = self._rises_with_quality(observed) if stated is None else stated
         return Reading(name, value, -value if self._is_higher_better else value)
+
+
+def loss_of_a_constant(problem: Problem, metric: Any) -> float:
+    """Gives the "valid_loss" that a run would have with the best constant score."""
+    if metric is not None and problem.valid:
+        predict = partial(predict_constant, problem.objective, problem.constant)
+        if np.isfinite(loss := Monitor(problem, metric)(*predictions_for(problem.valid, predict)).loss):
+            return loss
+    return problem.reported(constant_loss(problem))

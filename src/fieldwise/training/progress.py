@@ -5,7 +5,6 @@ from typing import Any
 
 from fieldwise.features.encoder import Encoder
 
-
 Callback = Callable[[dict[str, Any]], object]
 
 

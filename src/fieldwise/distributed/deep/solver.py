@@ -18,12 +18,13 @@ from fieldwise.distributed.backend import ShardedBackend
 from fieldwise.distributed.shard import Shard
 from fieldwise.distributed.workers import Handle, Method, Workers
 from fieldwise.errors import FieldwiseError
+from fieldwise.objectives.base import Observed
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.data.dataset import Dataset
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Resolved, Settings, Stream
-from fieldwise.training.solvers.base import Solver, mean_loss, summed_loss
+from fieldwise.training.solvers.base import Solver, mean_loss, predictions_for, summed_loss
 from fieldwise.training.solvers.deep.devices import Feed
 from fieldwise.training.solvers.deep.solver import DeepSolver, Gradients
 from fieldwise.training.solvers.deep.updates import SparseGradient
@@ -81,6 +82,12 @@ class _ValidatesTogether(Solver):
         sums: list[Any] = [None] * group.get_world_size()
         group.all_gather_object(sums, summed_loss(self.held_out, self.problem.objective, self.predict))
         return mean_loss(*sums)
+
+    def validated(self, valid: Dataset) -> tuple[np.ndarray, Observed]:
+        parts: list[Any] = [None] * group.get_world_size()
+        group.all_gather_object(parts, predictions_for(self.held_out, self.predict) if self.held_out.n_rows else None)
+        predictions, observed = zip(*filter(None, parts), strict=True)
+        return np.concatenate(predictions), Observed.joined(list(observed))
 
 
 class ParallelSolver(DeepSolver, _ValidatesTogether):

@@ -10,12 +10,15 @@ from fieldwise.distributed.backend import ShardedBackend
 from fieldwise.distributed.sgd.rounds import round_ends
 from fieldwise.distributed.shard import Shard, gradient_solver
 from fieldwise.models.scorer import Scorer
+from fieldwise.objectives.base import Observed
 from fieldwise.training import registry
-from fieldwise.training.data.dataset import Dataset
+from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Resolved, Settings
 from fieldwise.training.solvers.base import Solver, mean_loss
+
+_MOST_ROWS_FOR_A_METRIC = 200_000  # An AUC on so many is good to about 0.001.
 
 
 class MergingSolver(Solver):
@@ -25,6 +28,7 @@ class MergingSolver(Solver):
         super().__init__(problem, settings)
         self._backend, self._workers = backend, backend.workers
         self._kept = gradient_solver(backend.counted(problem), settings)
+        self._held_out: Examples | None = None
         self.patience = self._kept.patience
         backend.surviving(self._start)
 
@@ -64,6 +68,11 @@ class MergingSolver(Solver):
         return mean_loss(
             *self._backend.surviving(lambda: self._workers.get(self._workers.each(Shard.validate)), self._start)
         )
+
+    def validated(self, valid: Dataset) -> tuple[np.ndarray, Observed]:
+        """The rows come to the driver, which has the parameters too."""
+        self._held_out = self._held_out or self._backend.sample(valid, _MOST_ROWS_FOR_A_METRIC, self.settings)
+        return self._kept.predict(self._held_out), self._held_out.observed
 
     def scorer(self) -> Scorer:
         return self._kept.scorer()

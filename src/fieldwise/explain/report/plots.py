@@ -59,7 +59,10 @@ def learning_curve(axes: Axes, model: Model) -> None:
     history, loss, kept = model.history, title_of(model.objective.loss_metric), model.summary.get("best_epoch")
     if model.target.task == "ranking" and "valid_loss" in history[0]:  # Its two losses are of different kinds.
         validated = [record for record in history if "valid_loss" in record]
-        history, loss = [{"epoch": at["epoch"], "valid_loss": 1 - at["valid_loss"]} for at in validated], "NDCG"
+        history, loss = (
+            [{"epoch": at["epoch"], "valid_loss": 1 - at["valid_loss"]} for at in validated],
+            title_of(model.summary.get("metric", "ndcg")).partition("@")[0],
+        )
     for key, label, color in ("train_loss", "training", _BLUE), ("valid_loss", "validation", _ORANGE):
         if points := [(record["epoch"], record[key]) for record in history if key in record]:
             axes.plot(*zip(*points, strict=True), color=color, label=label, marker="." if len(points) < 40 else None)

@@ -43,7 +43,7 @@ class Examples:
     targets: np.ndarray
     weights: np.ndarray
     base_scores: np.ndarray | None = None
-    groups: np.ndarray | None = None  # only for a loss of queries, whose rows no sample or fold may part
+    groups: np.ndarray | None = None  # only for a loss or a metric of queries, whose rows no sample or fold may part
     ages: np.ndarray | None = None  # only for rows in order of time: the share of the table's rows that are later
 
     @property

@@ -101,7 +101,8 @@ class Passes:
         totals, rng = Totals(), settings.random(Stream.SHUFFLE)
         for batch in data.batches([*encoder.training_sources, *(split.columns if split else ())]):
             examples = Examples(
-                encoder.encode(batch, settings.n_threads, is_training=True), *outcomes_to_learn(data, batch, target)
+                encoder.encode(batch, settings.n_threads, is_training=True),
+                *outcomes_to_learn(data, batch, target, settings),
             )
             if split and (ages := split.ages(batch)) is not None:
                 recency = 0.0 if settings.recency == AUTO else settings.recency

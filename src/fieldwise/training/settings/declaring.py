@@ -45,6 +45,11 @@ def _check_text(name: str, value: Any) -> None:
         raise FieldwiseError(f"{name} must be text in quotes; got {value!r}.")
 
 
+def _check_metric(name: str, value: Any) -> None:
+    if not (isinstance(value, str) or callable(value)):
+        raise FieldwiseError(f"{name} must be one metric's name, such as 'auc', or a function; got {value!r}.")
+
+
 def _check_column_names(name: str, names: Any) -> None:
     if not isinstance(names, str | list | tuple) or not all(isinstance(column, str) for column in names):
         raise FieldwiseError(f"{name} must be a list of column names; got {names!r}.")
@@ -68,6 +73,7 @@ def _check_class_weights(name: str, weights: Any) -> None:
 SWITCH = one_of(True, False)
 SWITCHED_OFF_BY_NONE = Domain(bool, partial(check_choice, choices=(AUTO, None, False)))  # TOML has no None.
 TEXT = Domain(str, _check_text)
+METRIC = Domain(str, _check_metric)
 COLUMN_NAMES = Domain(list[str], _check_column_names)
 WIDTHS = Domain(list[int], _check_widths)
 CLASS_WEIGHTS = Domain(dict, _check_class_weights)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from fieldwise.training.settings.declaring import (
     AUTO,
     CLASS_WEIGHTS,
     COLUMN_NAMES,
+    METRIC,
     OBJECT,
     SWITCH,
     SWITCHED_OFF_BY_NONE,
@@ -54,6 +55,15 @@ class CommonSettings:
         SWITCH,
         "Keep the epoch that does best on the validation rows, which are held out unless given.",
         flag="--no-early-stopping",
+    )
+    eval_metric: str | Callable | None = setting(
+        None,
+        METRIC,
+        'What early stopping and the search go by, in place of the loss: a metric of evaluate, such as "auc" or '
+        '"ndcg@5"; or in Python a function of the targets and the predictions.',
+    )
+    patience: int | None = setting(
+        None, whole(1), "The epochs without a gain after which a fit stops. By default each solver has its own."
     )
     effort: Literal["low", "normal", "high"] = setting(
         "normal",

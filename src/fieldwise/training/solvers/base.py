@@ -16,6 +16,7 @@ from fieldwise.features.kinds import Cross
 from fieldwise.models.model import Model
 from fieldwise.models.scorer import Scorer
 from fieldwise.objectives import Objective
+from fieldwise.objectives.base import Observed
 from fieldwise.objectives.links import Link
 from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Dataset, Examples
@@ -53,6 +54,11 @@ def summed_loss(data: Dataset, objective: Objective, predict: Callable[[Examples
     return sums
 
 
+def predictions_for(data: Dataset, predict: Callable[[Examples], np.ndarray]) -> tuple[np.ndarray, Observed]:
+    predictions, observed = zip(*((predict(chunk), chunk.observed) for chunk in data.chunks()), strict=True)
+    return np.concatenate(predictions), Observed.joined(list(observed))
+
+
 def mean_loss(*sums: np.ndarray) -> float:
     loss, weight = sum(sums, np.zeros(2))
     return float(loss / (weight or 1))
@@ -86,6 +92,7 @@ class Solver(ABC):
     needs_validation = True  # False holds no rows out, though it still reports on any that are given
     has_quick_trials = True  # False where epochs are so dear that only a few settings are compared, in the fit itself
     parallelism: ClassVar[Literal["merging", "all-reduce"] | None] = None  # how it runs on several workers
+    takes_any_metric = True  # False where `validate` itself measures the eval_metric
 
     def __init__(self, problem: Problem, settings: Resolved, start: Model | None = None) -> None:
         self.problem, self.settings = problem, settings
@@ -196,3 +203,7 @@ class Solver(ABC):
     def validate(self, valid: Dataset) -> float:
         """The mean loss on held-out rows. Called once after each epoch."""
         return mean_loss(summed_loss(valid, self.problem.objective, self.predict))
+
+    def validated(self, valid: Dataset) -> tuple[np.ndarray, Observed]:
+        """The predictions that `validate` has just measured, and their rows' outcomes."""
+        return predictions_for(valid, self.predict)

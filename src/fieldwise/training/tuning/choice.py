@@ -37,7 +37,7 @@ def redeclared(encoder: Encoder, choice: Choice, progress: Progress) -> tuple[di
     for name in encoder.crosses.keys() & encoder.inferred:  # A solver's default crosses are made anew.
         del columns[name]
     for name, why in choice.left_out.items():
-        progress.note(f"Leaving out {quoted(name)}: {why}.")
+        progress.detail(f"Leaving out {quoted(name)}: {why}.")
     for coder in encoder.coders:
         is_kept = [name not in choice.left_out for name in coder.field_names]
         if all(is_kept):

@@ -8,7 +8,7 @@ from typing import Any
 from fieldwise.errors import FieldwiseError
 from fieldwise.training import registry
 from fieldwise.training.settings import Resolved, Settings
-from fieldwise.training.tuning.trials import Tried, lowered, trial
+from fieldwise.training.tuning.trials import Result, Tried, lowered, trial
 from fieldwise.training.tuning.variants import Variant
 
 _WINNERS_LUCK = 5e-4  # The best epoch of the best of many trials looks about this much better than it is.
@@ -17,8 +17,8 @@ _MOST_FEWER_FACTORS = 4  # A challenger with under a quarter of the best trial's
 
 def winning_challenger(
     variant: Variant, best: Tried, given: Settings, allowance: float
-) -> tuple[dict[str, Any], float] | None:
-    """Gives the settings and the loss of a solver that would beat `best` after as much work as `allowance`."""
+) -> tuple[dict[str, Any], Result] | None:
+    """Gives the settings and the trial of a solver that would beat `best` after as much work as `allowance`."""
     # Rows that share blocks are cheaper as they are.
     folds = variant.folds if variant.folds[0].train.whole.rows.blocks else variant.compact
     others = [other for other in registry.solver_classes(given) if other.takes(folds[0], given)]
@@ -29,9 +29,9 @@ def winning_challenger(
     short = replace(replace(given, **challenge.values), max_epochs=challenge.trial_epochs, early_stopping=False)
     to_beat = lowered(best.loss, -_WINNERS_LUCK)
     try:
-        losses = trial(folds, Resolved.of(short), to_beat).losses
+        result = trial(folds, Resolved.of(short), to_beat)
     except FieldwiseError:  # It cannot take these rows.
         return None
-    if len(losses) < challenge.trial_epochs or challenge.forecast(losses) > to_beat:
+    if len(result.losses) < challenge.trial_epochs or challenge.forecast(result.losses) > to_beat:
         return None
-    return challenge.values, losses[-1]
+    return challenge.values, result

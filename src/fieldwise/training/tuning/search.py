@@ -14,9 +14,11 @@ from fieldwise.features.kinds import Cross, kind_as_dict
 from fieldwise.training import registry
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.splits import FEWEST_ROWS, is_worth_refitting
+from fieldwise.training.loop import as_shown, metrics_in
+from fieldwise.training.monitor import loss_of_a_constant
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings
-from fieldwise.training.solvers.base import Grid, constant_loss
+from fieldwise.training.solvers.base import Grid
 from fieldwise.training.tuning import added_fields, drift
 from fieldwise.training.tuning.choice import Choice
 from fieldwise.training.tuning.effort import EFFORTS
@@ -73,8 +75,8 @@ def _linear(problem: Problem, settings: Resolved, grids: dict[str, Grid]) -> Res
     return linear
 
 
-def _constant_loss(variant: Variant) -> float:
-    return float(np.mean([fold.reported(constant_loss(fold)) for fold in variant.folds]))
+def _constant_loss(variant: Variant, metric: Any = None) -> float:
+    return float(np.mean([loss_of_a_constant(fold, metric) for fold in variant.folds]))
 
 
 class _Search:
@@ -202,13 +204,21 @@ class _Search:
         won = winning_challenger(variant, best, self.given, self.effort.allowance(self.epoch_work))
         if won is None:
             return None
-        values, loss = won
+        values, result = won
         n_valid_rows = sum(fold.valid.n_rows for fold in variant.folds if fold.valid)
-        quality = {"loss": loss, "baseline_loss": _constant_loss(variant), "n_valid_rows": n_valid_rows}
+        loss = float(np.mean([as_shown(record)["valid_loss"] for record in result.records]))
+        by_fold = [found for found in map(metrics_in, result.records) if found]
+        metrics = {name: float(np.mean([found[name] for found in by_fold])) for name in (by_fold or [{}])[0]}
+        quality = {
+            "loss": loss,
+            "metrics": metrics,
+            "baseline_loss": _constant_loss(variant),
+            "n_valid_rows": n_valid_rows,
+        }
         return replace(self.choice(variant, values), quality=quality)
 
     def no_worse_than_a_constant(self, best: Tried) -> Tried:
-        if best.loss <= _constant_loss(best.variant):
+        if best.loss <= _constant_loss(best.variant, self.given.eval_metric):
             return best
         still = {"learning_rate": 1e-4, "l2": _STRONG_PENALTY, "linear_l2": _STRONG_PENALTY}
         changes: dict[str, Any] = {name: value for name, value in still.items() if name in self.grids}
@@ -264,7 +274,7 @@ class _Search:
         values = _values(best.settings, given)
         if self.is_sampled:
             checks = self.checks(best.settings, _AFTER_A_SAMPLE if best.settings.n_factors else [])
-            without_pairs = min(_constant_loss(best.variant), linear.loss if linear else np.inf)
+            without_pairs = min(_constant_loss(best.variant, given.eval_metric), linear.loss if linear else np.inf)
             if best.loss > lowered(without_pairs, _LARGE_GAIN) and self.checks(self.start, _AFTER_A_SAMPLE):
                 # Interactions may show only in more rows, and then settings that the sample chose would stifle them.
                 start = _values(replace(self.start, linear_l2=best.settings.linear_l2), given)

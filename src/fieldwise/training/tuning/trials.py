@@ -32,7 +32,11 @@ _MOST_PARALLEL_BYTES = 2**30  # of the parameters of trials that run at once
 class Result:
     losses: list[float]  # by epoch, as means over the folds
     best_epoch: int = 1
-    by_fold: list[float] = field(default_factory=list)  # at the best epoch
+    records: list[dict[str, Any]] = field(default_factory=list)  # each fold's, at the best epoch
+
+    @property
+    def by_fold(self) -> list[float]:
+        return [record["valid_loss"] for record in self.records]
 
     @property
     def loss(self) -> float:
@@ -71,7 +75,7 @@ def trial(folds: list[Problem], settings: Resolved, to_beat: float = np.inf) -> 
     """Gives the folds' mean loss at the best epoch, or with early stopping off at the last, unless it is hopeless."""
     runs = [Run(registry.solver(fold, settings), stops_early=False) for fold in folds]
     losses: list[float] = []
-    patience = runs[0].solver.patience
+    patience = runs[0].patience
     while len(losses) < settings.max_epochs and not is_hopeless(losses, patience, to_beat):
         try:
             for run in runs:
@@ -81,11 +85,11 @@ def trial(folds: list[Problem], settings: Resolved, to_beat: float = np.inf) -> 
         losses.append(float(np.mean([run.history[-1]["valid_loss"] for run in runs])))
         if settings.early_stopping and patience and has_stalled(losses, patience):
             break
-    if settings.early_stopping and (patience or 0) > _USUAL_PATIENCE:
+    if settings.early_stopping and (runs[0].solver.patience or 0) > _USUAL_PATIENCE:
         # Short epochs differ more by their last few steps than by what they learn, and a lucky one would not recur.
         losses = np.convolve(np.pad(losses, 1, "edge"), np.full(3, 1 / 3), "valid").tolist()
     best = int(np.argmin(losses)) if settings.early_stopping else len(losses) - 1
-    return Result(losses, best + 1, [run.history[best]["valid_loss"] for run in runs])
+    return Result(losses, best + 1, [run.history[best] for run in runs])
 
 
 def full_scores(solver: Solver, examples: Examples) -> np.ndarray:

@@ -14,6 +14,7 @@ from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
 from fieldwise.objectives import Binary, Objective, SquaredError
+from fieldwise.objectives.base import Observed
 from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Dataset, Examples
 from fieldwise.training.data.problem import Problem
@@ -247,6 +248,10 @@ class PosteriorMeanSolver(SweepSolver):
         """Gives the loss of the draws' mean prediction; after the last sweep, that of the model itself."""
         mean = self._average("valid", self._valid_predictions(valid))
         return super().validate(valid) if self._n_sweeps == self.settings.max_epochs else self._loss(mean, valid.whole)
+
+    def validated(self, valid: Dataset) -> tuple[np.ndarray, Observed]:
+        is_last = self._n_sweeps == self.settings.max_epochs
+        return super().validated(valid) if is_last else (self._means["valid"], valid.whole.observed)
 
     def scorer(self) -> Factorization:
         """A classifier is rescaled to give the draws' mean probabilities, which allows for their spread."""

@@ -24,7 +24,7 @@ from fieldwise.training.data.scaling import Totals
 from fieldwise.training.data.side_roles import SideRoles
 from fieldwise.training.data.splits import Split
 from fieldwise.training.settings import Settings, Stream
-from fieldwise.training.solvers.ranking import search, validation
+from fieldwise.training.solvers.ranking import search
 from fieldwise.training.solvers.ranking.choices import Positives
 from fieldwise.training.solvers.ranking.ials import obstacle
 from fieldwise.training.solvers.ranking.latest import LatestOfEachUser, time_column
@@ -100,6 +100,7 @@ class RankingBackend(Backend):
             is_split=bool(split and held_out.n_rows),
             sides=sides,
             all_rows=lambda: encoded(table)[0],
+            eval_metric=settings.eval_metric,  # type: ignore[arg-type]
         )
         if train.n_rows and problem.validation:
             return problem
@@ -137,7 +138,11 @@ class RankingBackend(Backend):
         if not problem.valid or not problem.validation:
             return {"n_valid_rows": 0}
         ndcgs = {"ndcg": 1 - best["valid_loss"], "popularity_ndcg": problem.validation.popularity_ndcg()}
-        return {"n_valid_rows": problem.valid.n_rows, "top": validation.TOP} | ndcgs
+        return {
+            "n_valid_rows": problem.valid.n_rows,
+            "metric": problem.validation.metric,
+            "top": problem.validation.top,
+        } | ndcgs
 
     def background(self, problem: Problem, settings: Settings) -> Rows:
         assert isinstance(problem, RankingProblem)

@@ -13,6 +13,7 @@ from fieldwise.training.settings import Settings, names_in
 from fieldwise.training.settings.groups import CommonSettings, RankingSettings
 from fieldwise.training.solvers.base import Solver
 from fieldwise.training.solvers.ranking.problem import RankingProblem
+from fieldwise.training.solvers.ranking.validation import measure_of
 
 
 def loss_of(settings: Settings) -> str:
@@ -21,6 +22,7 @@ def loss_of(settings: Settings) -> str:
 
 class RankingSolver(Solver):
     problem: RankingProblem
+    takes_any_metric = False
 
     @classmethod
     def title(cls, settings: Settings) -> str:
@@ -34,6 +36,7 @@ class RankingSolver(Solver):
     def check(cls, settings: Settings) -> None:
         super().check(settings)
         check_choice("loss", loss_of(settings), RANKING_LOSSES)
+        measure_of(settings.eval_metric)
         if settings.user is None or settings.item is None:
             raise FieldwiseError("Name both the column of users and the column of items (--user and --item).")
 

@@ -19,7 +19,7 @@ from fieldwise.training.settings import Settings, Stream
 from fieldwise.training.solvers.ranking.choices import Choices, Positives
 from fieldwise.training.solvers.ranking.latest import LatestOfEachUser
 from fieldwise.training.solvers.ranking.sides import Sides, side_of
-from fieldwise.training.solvers.ranking.validation import Validation
+from fieldwise.training.solvers.ranking.validation import Validation, measure_of
 
 
 def encode(
@@ -52,6 +52,7 @@ def encode(
 class RankingProblem(Problem):
     sides: Sides
     all_rows: Callable[[], Dataset]  # encodes them anew, so that a refit has the bits of a fit that holds none out
+    eval_metric: str | None = None
 
     def unsplit(self) -> RankingProblem:
         self.train.release()
@@ -91,7 +92,9 @@ class RankingProblem(Problem):
         """The lists that the held-out rows ask for, if any."""
         if self.valid is None or not self.valid.n_rows:
             return None
-        return Validation.of(self.sides, Choices.unpacked(self.valid.whole), self.liked, self.popularity)
+        lists = Validation.of(self.sides, Choices.unpacked(self.valid.whole), self.liked, self.popularity)
+        metric, top = measure_of(self.eval_metric)
+        return lists and replace(lists, metric=metric, top=top)
 
 
 def pair_keys(sets: Rows) -> np.ndarray:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from fieldwise.errors import FieldwiseError
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.ranking.losses import MASKED
 from fieldwise.kernels.ranking.products import multiply
@@ -14,6 +16,7 @@ from fieldwise.kernels.team import run_each
 from fieldwise.models.factorization import Factorization
 from fieldwise.rows import Rows
 from fieldwise.training.data.interactions import are_in, sets_of
+from fieldwise.training.monitor import name_and_depth
 from fieldwise.training.solvers.ranking.choices import Choices
 from fieldwise.training.solvers.ranking.lists import best_items, list_metrics
 from fieldwise.training.solvers.ranking.sides import Sides, summed
@@ -23,6 +26,14 @@ MOST_LISTS = 8000  # two models' NDCGs on these differ by chance by about 0.5%
 _FEWEST_LISTS = 2000  # are enough to follow one run, whose epochs err alike
 _SCORES_PER_EPOCH = 30_000_000  # take less time than an epoch on a million rows
 _QUERIES, _ITEMS = 256, 320  # a block's scores stay in the cache; rows of 2ⁿ floats would collide there
+
+
+def measure_of(eval_metric: Any) -> tuple[str, int]:
+    """Gives the metric by which lists are validated, and their length."""
+    if callable(eval_metric):
+        raise FieldwiseError("A ranker's eval_metric is a name, such as 'recall@20', and cannot be a function.")
+    name, depth = name_and_depth(eval_metric or "ndcg", ("ndcg", "recall", "mrr", "hit_rate"))
+    return name, depth or TOP
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,8 @@ class Validation:
     catalogue: Rows
     liked: Rows
     popularity: np.ndarray
+    metric: str = "ndcg"  # An eval_metric takes the place of the NDCG wherever that is named.
+    top: int = TOP
 
     @classmethod
     def of(cls, sides: Sides, held: Choices, liked: Rows, popularity: np.ndarray) -> Validation | None:
@@ -99,7 +112,7 @@ class Validation:
                 return scores[:n_lists, : stop - start]
 
             barred = self.liked.take(lists.users[first : first + n_lists])
-            return best_items(score, len(items), barred, TOP, n_lists * _ITEMS)[0]
+            return best_items(score, len(items), barred, self.top, n_lists * _ITEMS)[0]
 
         found = np.concatenate(run_each(best_of, range(0, len(queries), _QUERIES), n_threads))
-        return float(list_metrics(found, lists.wanted.slice(0, len(queries)))["ndcg"].mean())
+        return float(list_metrics(found, lists.wanted.slice(0, len(queries)))[self.metric].mean())

@@ -299,7 +299,8 @@ class GradientSolver(Solver):
         scores, row_work = np.empty(len(order), np.float32), self.width * self.n_vectors * (self.k + 4)
         base_scores = np.empty(0, np.float32) if chunk.base_scores is None else chunk.base_scores.ravel()
         entries, outcomes = (cuts, rows.features, rows.fields, rows.values), (chunk.targets, chunk.weights, base_scores)
-        queries = None if chunk.groups is None else query_starts(chunk.groups.take(order))
+        groups = chunk.groups if self.problem.objective.needs_groups else None
+        queries = None if groups is None else query_starts(groups.take(order))
         start = 0
         while start < len(order):
             step = self._step()

@@ -50,7 +50,7 @@ def both(isolated, tmp_path_factory):
 def test_a_step_on_all_rows_is_one_machines(both, model, n_rows):
     """With two rows, a worker has none."""
     table = clicks(200).sort("clicked")[:: 199 if n_rows == 2 else 1]
-    options = {"batch_size": 1000, "batch_norm": False, "hidden_units": [8]}
+    options = {"batch_size": 1000, "batch_norm": False, "hidden_units": [8], "eval_metric": "calibration_ratio"}
     alone, shared = both(table, clicks(50, 1), model=model, dropout=0.0, **options)
     batch = next(alone.batches(table))
     np.testing.assert_allclose(shared[0].predict(batch), alone.predict(batch), atol=1e-4)

@@ -6,6 +6,7 @@ from itertools import count
 import numpy as np
 import polars as pl
 import pytest
+from sklearn.metrics import roc_auc_score
 from support import clicks
 
 import fieldwise as fw
@@ -25,6 +26,12 @@ def best_loss(model):
 def test_eight_workers_keep_up_with_one_machine(fit_on, settings):
     alone, shared = (fit_on(n, TRAIN, valid=VALID, max_epochs=5, **settings) for n in (0, 8))
     assert best_loss(shared) < alone.history[2]["valid_loss"] + 0.005  # a plain mean of workers takes many more epochs
+
+
+def test_the_metric_is_of_all_workers_validation_rows(fit_on):
+    model = fit_on(3, TRAIN[:900], valid=VALID[:600], eval_metric="auc")
+    expected = roc_auc_score(VALID["clicked"][:600], model.predict(next(model.batches(VALID[:600]))))
+    assert model.history[-1]["valid_auc"] == pytest.approx(expected)
 
 
 def test_regression(fit_on):

@@ -42,7 +42,7 @@ def test_the_tolerance_holds_on_new_rows_and_buys_size(cli, tmp_path):
     assert sizes[0] > 4 * sizes[1] > 5 * sizes[2]
     small = fw.load("small.fw")
     n_pruned = model.factors_.any((1, 2)).sum() - small.factors_.any((1, 2)).sum()
-    assert n_pruned > 100 and f"{n_pruned:,} features pruned" in out
+    assert n_pruned > 100 and f"({n_pruned:,} whole features)" in out
     assert "also an input" in cli("compact", "full.fw", "-o", "full.fw", status=2).err
     assert "compact already" in cli("compact", "small.fw", "-o", "smaller.fw", status=2).err
 

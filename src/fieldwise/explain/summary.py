@@ -72,12 +72,12 @@ def release_lines(model: Model) -> list[tuple[str, str]]:
             ("calibrated", f"{how}, whose {model.objective.loss_metric} went from {before:#.5g} to {after:#.5g}")
         )
     if compaction := model.compaction:
-        how = "{bits}-bit parameters; {n_pruned:,} features pruned".format(**compaction)
+        how = "{bits}-bit parameters"
         if compaction["change"] is not None:
-            how += f"; scores moved by {compaction['change']:.2%} of their spread"
+            how += ", {pruned_share:.0%} pruned ({n_pruned:,} whole features); scores moved by {change:.2%} of their spread"
         explanations = "explanations" if isinstance(model.scorer, NetworkScorer) else "Shapley values"
         lines += [
-            ("compact", how),
+            ("compact", how.format(**compaction)),
             ("cannot", f"be updated, or give intervals, {explanations} or feature_importances_"),
         ]
     return lines

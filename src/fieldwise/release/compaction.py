@@ -53,11 +53,12 @@ def _coarsened(state: State, name: str, log_steps: np.ndarray) -> State:
     return state | {name: (np.rint(table / steps) * steps).swapaxes(0, packing.feature_axis(state))}
 
 
-def _n_pruned(old: State, new: State, name: str) -> int:
-    was_used, is_used = (
-        table.any(tuple(range(1, table.ndim))) for table in (_by_feature(old, name), _by_feature(new, name))
-    )
-    return int(np.count_nonzero(was_used & ~is_used))
+def _pruned(old: State, new: State, name: str) -> dict[str, Any]:
+    """Gives the share of a table's parameters that became zero, and the number of features all of whose did."""
+    before, after = (_by_feature(state, name) != 0 for state in (old, new))
+    within = tuple(range(1, before.ndim))
+    n_features = np.count_nonzero(before.any(within) & ~after.any(within))
+    return {"pruned_share": float(np.mean(before & ~after)), "n_pruned": int(n_features)}
 
 
 class _Sample:
@@ -112,7 +113,7 @@ def _shrunk(model: Model, rows: Rows, bits: int | None, tolerance: float) -> tup
         allowed = least + (tolerance**2 - least) * (1 if name == names[-1] else _WEIGHTS_SHARE)
         if (log_steps := sample.coarsest(name, rarities, bits, allowed**0.5)) is not None:
             state = _coarsened(state, name, log_steps)
-    record = {"bits": bits, "n_pruned": _n_pruned(full, state, names[-1]), "change": sample.change(sample.state, bits)}
+    record = {"bits": bits, "change": sample.change(sample.state, bits)} | _pruned(full, state, names[-1])
     return state, record
 
 
@@ -134,7 +135,7 @@ def compacted(model: Model, bits: int | None = None, tolerance: float = TOLERANC
     if model.compaction:
         return model
     if model.background is None:  # Nothing shows what a change would do, so it gets the least.
-        state, record = model.scorer.state(), dict[str, Any](bits=bits or 16, n_pruned=0, change=None)
+        state, record = model.scorer.state(), dict[str, Any](bits=bits or 16, change=None)
     else:
         state, record = _shrunk(model, model.background, bits, tolerance)
     return replace(

@@ -69,12 +69,22 @@ class Backend:
         return encoder
 
     def read(
-        self, data: Labelled, valid: Labelled | None, settings: Settings, store: Store, target: Target | None = None
+        self,
+        data: Labelled,
+        valid: Labelled | None,
+        settings: Settings,
+        store: Store,
+        target: Target | None = None,
+        reasons: dict[str, str] | None = None,
     ) -> Problem:
-        """Encodes the rows into `store`, and holds some out unless there are `valid` ones."""
+        """Encodes the rows into `store`, and holds some out unless there are `valid` ones.
+
+        `reasons` says why the columns are left out that the search, and not the user, declared so.
+        """
         solver_class, is_searched = registry.solver_class(settings), search.is_searched(settings)
         settings = interactions.with_id_columns(settings, data.given)
         encoder = self.plan(data, settings)
+        encoder.left_out |= reasons or {}
         is_unnamed = settings.validation == AUTO and not (
             settings.is_forward or settings.validation_group or data.group
         )

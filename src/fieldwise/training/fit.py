@@ -68,8 +68,7 @@ def fit(
             del problem
             store.close()
             again = replace(replace(asked, **choice.values), columns=columns, early_stopping=given.early_stopping)
-            problem = backend.read(data, valid, again, second_store, target)
-            problem.encoder.left_out |= reasons
+            problem = backend.read(data, valid, again, second_store, target, reasons)
         model = solve(problem, Layout.of(data), asked, choice, backend, checkpoint)
         model = replace(model, settings=given.plain() | {"task": problem.target.task}, chosen=model.chosen | noticed)
         return backend.remember(model, problem, data)

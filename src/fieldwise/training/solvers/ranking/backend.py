@@ -65,7 +65,13 @@ class RankingBackend(Backend):
         return Encoder.plan(table, columns, None, data.not_features, settings.n_threads)
 
     def read(
-        self, data: Labelled, valid: Labelled | None, settings: Settings, store: Store, target: Target | None = None
+        self,
+        data: Labelled,
+        valid: Labelled | None,
+        settings: Settings,
+        store: Store,
+        target: Target | None = None,
+        reasons: dict[str, str] | None = None,
     ) -> RankingProblem:
         table, encoder, progress = _positives(data, settings), self.plan(data, settings), self.progress
         split = Split(settings) if valid is None and settings.early_stopping else None

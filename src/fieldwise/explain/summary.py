@@ -74,7 +74,8 @@ def release_lines(model: Model) -> list[tuple[str, str]]:
     if compaction := model.compaction:
         how = "{bits}-bit parameters"
         if compaction["change"] is not None:
-            how += ", {pruned_share:.0%} pruned ({n_pruned:,} whole features); scores moved by {change:.2%} of their spread"
+            how += ", {pruned_share:.0%} pruned ({n_pruned:,} whole features)"
+            how += "; scores moved by {change:.2%} of their spread"
         explanations = "explanations" if isinstance(model.scorer, NetworkScorer) else "Shapley values"
         lines += [
             ("compact", how.format(**compaction)),

@@ -56,23 +56,24 @@ def planted_rows(n_rows, seed):
     return pl.DataFrame({name: np.char.add("v", own.astype(str)) for name, own in zip("abcde", ids, strict=True)}), y
 
 
+FEW_OPEN = {"n_factors": 2, "dropout": 0, "learning_rate": 0.1, "linear_l2": 1}  # for a short search
 (X, Y), (NEW_X, NEW_Y) = planted_rows(3000, 0), planted_rows(3000, 1)
 
 
 @pytest.fixture(scope="module")
 def model():
-    return fw.FMClassifier(2, n_jobs=2).fit(X, Y)
+    return fw.FMClassifier(**FEW_OPEN, n_jobs=2).fit(X, Y)
 
 
 def test_a_default_fit_finds_the_cross_and_gains_by_it(model):
     assert model.columns_["a×c×d"] == fw.Cross("a", "c", "d", order=3)
-    without = fw.FMClassifier(2, crosses=None).fit(X, Y)
+    without = fw.FMClassifier(**FEW_OPEN, crosses=None).fit(X, Y)
     assert without.field_names_ == list("abcde")
     assert log_loss(NEW_Y, model.predict_proba(NEW_X)) < 0.95 * log_loss(NEW_Y, without.predict_proba(NEW_X))
 
 
 def test_the_choices_repeat_the_fit_and_threads_do_not_change_them(model):
-    for again in fw.FMClassifier(**model.best_params_, columns=model.columns_), fw.FMClassifier(2, n_jobs=1):
+    for again in fw.FMClassifier(**model.best_params_, columns=model.columns_), fw.FMClassifier(**FEW_OPEN, n_jobs=1):
         np.testing.assert_array_equal(again.fit(X, Y).factors_, model.factors_)
 
 
@@ -87,5 +88,5 @@ def test_the_model_saves_serves_exports_and_updates(model, tmp_path):
 
 
 def test_an_fm_that_knows_its_users_and_items_keeps_their_vectors():
-    model = fw.FMClassifier(2, dropout=0, l2=1, user="a", item="c").fit(X, Y)
+    model = fw.FMClassifier(**FEW_OPEN, user="a", item="c").fit(X, Y)
     assert len(model.similar_items(["v0"], top=2)) == 2

@@ -28,7 +28,7 @@ PAST, FUTURE = news()[:8000], news()[8000:]
 @pytest.fixture(scope="module")
 def model():
     with pytest.warns(fw.FieldwiseWarning, match="in order of 'at'.*validation=\"random\""):
-        return fw.FMClassifier().fit(PAST, "y")
+        return fw.FMClassifier(effort="low").fit(PAST, "y")
 
 
 def test_what_does_not_recur_is_left_out_and_later_rows_gain(model):

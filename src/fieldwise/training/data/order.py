@@ -59,7 +59,7 @@ def _is_sorted(values: np.ndarray) -> bool:
     steps = np.diff(values)
     n_rises, n_falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
     restarts_seldom = n_falls <= min(_MOST_RESTARTS * n_rises, _MOST_FILES)
-    return restarts_seldom or abs(_rising_share(values) - 0.5) >= _IN_ORDER - 0.5
+    return bool(restarts_seldom or abs(_rising_share(values) - 0.5) >= _IN_ORDER - 0.5)
 
 
 def _times_if_sorted(data: Labelled, name: str) -> np.ndarray | None:

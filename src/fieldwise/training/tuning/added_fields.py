@@ -12,8 +12,10 @@ from fieldwise.features import kinds
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.vocabulary import KeyIndex
 from fieldwise.training.settings import Resolved
+from fieldwise.training.tuning import starts
 from fieldwise.training.tuning.crosses import CrossFinder
-from fieldwise.training.tuning.trials import Trials, Tried, derivatives_of
+from fieldwise.training.tuning.pattern import LARGE_GAIN, PatternSearch, moved, winner
+from fieldwise.training.tuning.trials import Trials, Tried, derivatives_of, lowered
 from fieldwise.training.tuning.variants import Variant, entries_of, parts_of
 
 _N_BINS = 8  # The number itself gives the fine detail, and few bins leave a cross's cells many rows.
@@ -22,6 +24,10 @@ _MOST_CROSSED_FIELDS = 64  # They have 2,016 pairs.
 _MOST_DENSE_CROSSES = 130  # all pairs and triples of 9 fields, or all pairs of 16
 _WORK_PER_CROSS_ENTRY = 150  # to count and encode it
 _DENSE_EPOCHS = 30  # that the work must pay for: a few trials
+_ROW_IN_ENTRIES = 6  # what a row costs beside its entries
+_BINS_SHARE, _FINDING_SHARE, _DENSE_SHARE = 0.75, 0.15, 0.8  # of the budget: the most that each step may take
+# The relative gains for which the model takes on more fields, which cost time and memory for as long as it lives.
+_GAIN_FOR_BINS, _GAIN_FOR_CROSSES, _GAIN_FOR_ALL_CROSSES = 3e-4, 2e-3, 5e-3
 _ONE_OF_MANY = (kinds.Categorical, kinds.Binned, kinds.Timestamp)  # each of their fields has one entry, of value 1
 
 
@@ -30,7 +36,7 @@ def _usable(variant: Variant, coder: Coder) -> list[str]:
     return [name for name in coder.field_names if name not in variant.left_out and not is_for_training]
 
 
-def with_bins(variant: Variant) -> Variant | None:
+def _with_bins(variant: Variant) -> Variant | None:
     """Adds bins of each inferred number that has none, so that its effect can bend, and it can be crossed."""
     encoder, rows = variant.encoder, variant.folds[0].train.whole.rows
     has_features = {coder.source for coder in encoder.coders if isinstance(coder.kind, _ONE_OF_MANY)}
@@ -70,7 +76,7 @@ def _codes(variant: Variant, with_valid: bool) -> dict[str, np.ndarray]:
     return codes
 
 
-def found_crosses(
+def _found_crosses(
     trials: Trials, best: Tried, source: Variant, are_alike: bool, most: int, work: float
 ) -> list[kinds.Cross]:
     """Finds crosses of the fields of `source` that would help `best`, which has the same rows."""
@@ -86,7 +92,7 @@ def found_crosses(
     return [kinds.Cross(*(names[number] for number in members), order=len(members)) for members in found]
 
 
-def with_found(best: Variant, source: Variant, crosses: list[kinds.Cross]) -> Variant:
+def _with_found(best: Variant, source: Variant, crosses: list[kinds.Cross]) -> Variant:
     """Adds the crosses to the fields of `best`, with any of the bins of `source` that they need."""
     needed = {name for cross in crosses for name in cross.fields}
     unused = source.added.keys() - best.added.keys() - needed
@@ -95,21 +101,53 @@ def with_found(best: Variant, source: Variant, crosses: list[kinds.Cross]) -> Va
     return base.with_crosses({base.free_name("×".join(cross.fields)): cross for cross in crosses})
 
 
-def with_all_crosses(trials: Trials, variant: Variant, linear: Resolved, work: float) -> Variant | None:
-    """Adds all pairs, and if they are few all triples, for the linear model.
+def with_few(pattern: PatternSearch, best: Tried, are_alike: bool, most_crosses: int) -> tuple[Tried, Variant]:
+    """Tries bins, and then the crosses that are found. Gives the best trial, and the fields to offer another solver.
+
+    That solver learns a prior for each field, so bins do it no harm. Crosses cost it many sweeps, and must matter.
+    """
+    trials, settings = pattern.trials, best.settings
+    binned, offered = _with_bins(best.variant), best.variant
+    if binned and len(best.result.losses) * trials.epoch_work(binned, settings) < _BINS_SHARE * trials.budget:
+        tried, offered = trials.one(binned, settings, best.loss), binned
+        best = tried if tried.gains(best, _GAIN_FOR_BINS) else best
+    source = binned or best.variant
+    crosses = _found_crosses(trials, best, source, are_alike, most_crosses, _FINDING_SHARE * trials.budget)
+    if not crosses:
+        return best, offered
+    crossed = _with_found(best.variant, source, crosses)
+    tried = trials.one(crossed, settings, best.loss)
+    if not tried.gains(best, _GAIN_FOR_CROSSES):
+        # More fields make each step larger, and give more to overfit.
+        calmer = moved(settings, {"l2": 1, "learning_rate": -1}, pattern.grids)
+        tried = trials.one(crossed, calmer, best.loss)
+        if tried.gains(best, _GAIN_FOR_CROSSES):
+            best = winner(best, [trials.one(best.variant, calmer, best.loss)], {})
+    if not tried.gains(best, _GAIN_FOR_CROSSES):
+        return best, offered
+    return tried, crossed if tried.gains(best, LARGE_GAIN) else offered
+
+
+def with_all_crosses(pattern: PatternSearch, best: Tried, plain: Variant, linear: Resolved) -> Tried:
+    """Tries the linear model on all pairs of the `plain` fields, and if they are few, on all triples too.
 
     Where ids are sparse and nested, each cross knows a little and none stands out, but their sum is hard to beat.
     """
-    codes = _codes(variant, with_valid=False)
-    names = [name for name in variant.encoder.field_names if name in codes]
+    trials, names = pattern.trials, list(_codes(plain, with_valid=False))
     crosses, n_crosses = {}, 0
     for name, order in ("pairs", 2), ("triples", 3):
         if len(names) > order and n_crosses + comb(len(names), order) <= _MOST_DENSE_CROSSES:
-            crosses[variant.free_name(name)] = kinds.Cross(*names, order=order)
+            crosses[plain.free_name(name)] = kinds.Cross(*names, order=order)
             n_crosses += comb(len(names), order)
-    growth = 1 + n_crosses / variant.compact[0].width
-    encoding = _WORK_PER_CROSS_ENTRY * n_crosses * variant.n_rows
-    if not crosses or encoding + _DENSE_EPOCHS * growth * trials.epoch_work(variant, linear) > work:
-        return None
+    encoding = _WORK_PER_CROSS_ENTRY * n_crosses * plain.n_rows
+    epoch_work = trials.epoch_work(plain, linear) * (1 + n_crosses / (plain.compact[0].width + _ROW_IN_ENTRIES))
+    if not crosses or encoding + _DENSE_EPOCHS * epoch_work > _DENSE_SHARE * trials.budget:
+        return best
     trials.spent += encoding
-    return variant.with_crosses(crosses)
+    dense = plain.with_crosses(crosses)
+    # More terms share the same signal, so each starts with a firmer penalty.
+    start = moved(starts.linear(dense.compact[0], linear, pattern.grids), {"linear_l2": 1}, pattern.grids)
+    tried = trials.one(dense, start, lowered(best.loss, -LARGE_GAIN))
+    if not best.gains(tried, LARGE_GAIN):
+        tried = pattern.descend(tried, _DENSE_SHARE / 2)
+    return tried if tried.gains(best, _GAIN_FOR_ALL_CROSSES) else best

@@ -2,19 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.training.checkpoints import Checkpoint
+from fieldwise.training.data.problem import Problem
+from fieldwise.training.data.splits import is_worth_refitting
 from fieldwise.training.loop import Run
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import Resolved
+from fieldwise.training.settings import AUTO, Resolved, Settings
+from fieldwise.training.solvers.base import Grid
+from fieldwise.training.tuning.effort import EFFORTS
+from fieldwise.training.tuning.pattern import Move, moved
 from fieldwise.training.tuning.trials import is_hopeless, lowered
 
+# More rows carry more factors, and need less of a penalty.
+AFTER_A_SAMPLE: list[Move] = [{"n_factors": 1}, {"l2": -1}, {"learning_rate": -1}, {"dropout": -1}]
+WITHOUT_TRIALS: list[Move] = [
+    {name: step} for name in ("l2", "learning_rate", "dropout", "n_factors") for step in (1, -1)
+]
+_FEWEST_VALID_ROWS = 500  # In fewer, the better of two runs is mostly the luckier.
 _LEAST_GAIN = 5e-4  # less is within what another seed changes
 _LEAST_GAIN_FOR_FACTORS = 2e-3  # which must also pay for their time and size
+
+
+def changes(settings: Resolved, moves: list[Move], grids: Mapping[str, Grid]) -> list[dict[str, Any]]:
+    """Gives the new values of each move that the grids allow."""
+    others = [(move, moved(settings, move, grids)) for move in moves]
+    possible = [(move, other) for move, other in others if other.reported() != settings.reported()]
+    return [{name: getattr(other, name) for name in move} for move, other in possible]
+
+
+def affordable(wanted: list[dict[str, Any]], problem: Problem, given: Settings) -> list[dict[str, Any]]:
+    """Gives the first changes, as many as the effort allows, if the fit has validation rows to judge them by."""
+    stops_early = given.early_stopping and given.max_epochs == AUTO
+    if not (stops_early and problem.valid and problem.valid.n_rows >= _FEWEST_VALID_ROWS):
+        return []
+    # Without a refit the fit itself is half as long, and so must its checks be.
+    return wanted[: EFFORTS[given.effort].n_checks // (1 if is_worth_refitting(problem, given) else 2)]
 
 
 @dataclass(frozen=True)
@@ -34,7 +61,7 @@ def _losses(history: list[dict[str, Any]]) -> list[float]:
 
 def best_on_all_rows(
     settings: Resolved,
-    changes: list[dict[str, Any]],
+    to_try: list[dict[str, Any]],
     new_run: Callable[[Resolved], Run],
     progress: Progress,
     checkpoint: Checkpoint,
@@ -59,7 +86,7 @@ def best_on_all_rows(
         return Finalist(tried, checkpoint.once(f"check {number}", outcome), kept[0] if kept else None)
 
     leader = finalist(0, settings, None)
-    for number, change in enumerate(changes, 1):
+    for number, change in enumerate(to_try, 1):
         if any(getattr(leader.settings, name) != getattr(settings, name) for name in change):
             continue
         tried = replace(leader.settings, **change)

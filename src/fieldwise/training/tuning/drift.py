@@ -14,7 +14,8 @@ from fieldwise.features import kinds
 from fieldwise.features.encoder import Encoder
 from fieldwise.training.data.dataset import Dataset
 from fieldwise.training.data.problem import Problem
-from fieldwise.training.settings import Resolved
+from fieldwise.training.settings import AUTO, Resolved, Settings
+from fieldwise.training.tuning import starts
 from fieldwise.training.tuning.folds import across_a_gap, with_unseen_as_rare
 from fieldwise.training.tuning.trials import Trials, Tried, derivatives_of, full_scores, lowered
 from fieldwise.training.tuning.variants import Variant, entries_of, parts_of
@@ -88,13 +89,7 @@ def _short_lived(trials: Trials, folds: list[Problem], linear: Resolved) -> list
     return [name for name in seldom if name not in staying]
 
 
-def without_short_lived(trials: Trials, folds: list[Problem], linear: Resolved) -> tuple[Variant, dict[str, str]]:
-    """Gives the folds without the fields whose values do not reach their validation rows, and the reason for each."""
-    reasons = dict.fromkeys(_short_lived(trials, folds, linear), "its values do not recur in the validation rows")
-    return Variant([with_unseen_as_rare(fold) for fold in folds]).without(reasons), reasons
-
-
-def with_recency(trials: Trials, variant: Variant, judge: Resolved) -> Variant:
+def _with_recency(trials: Trials, variant: Variant, judge: Resolved) -> Variant:
     """Weighs recent rows more and more, for as long as that lowers the loss in every period, and across a gap too."""
     with_gap = replace(variant, folds=[*variant.folds, across_a_gap(variant.folds[0], _GAP)])
     best = trials.one(with_gap, judge).result
@@ -108,7 +103,7 @@ def with_recency(trials: Trials, variant: Variant, judge: Resolved) -> Variant:
     return variant.with_recency(chosen) if chosen else variant
 
 
-def levelled(trials: Trials, variant: Variant, linear: Resolved) -> Variant:
+def _levelled(trials: Trials, variant: Variant, linear: Resolved) -> Variant:
     """Tells every model the overall level of each validation period, as an offset.
 
     No setting can foresee that a week has more clicks. But one whose noise happens to lean that way would win.
@@ -123,7 +118,9 @@ def levelled(trials: Trials, variant: Variant, linear: Resolved) -> Variant:
     return replace(variant, folds=folds)
 
 
-def without_harmful(trials: Trials, variant: Variant, linear: Resolved, fm: Resolved) -> tuple[Variant, dict[str, str]]:
+def _without_harmful(
+    trials: Trials, variant: Variant, linear: Resolved, fm: Resolved
+) -> tuple[Variant, dict[str, str]]:
     """Leaves out the fields whose values recur but whose effects do not, such as the day of the month.
 
     A field may be worth having for its interactions alone, so the `fm` must agree with the `linear` model.
@@ -135,3 +132,18 @@ def without_harmful(trials: Trials, variant: Variant, linear: Resolved, fm: Reso
         if all(trials.one(fewer, judge).gains(trials.one(variant, judge), _GAIN_TO_GO) for judge in (linear, fm)):
             return fewer, dict.fromkeys(harmful, "its effect does not carry over to later rows")
     return variant, {}
+
+
+def carrying_over(trials: Trials, folds: list[Problem], given: Settings) -> tuple[Variant, dict[str, str]]:
+    """Gives the folds with only what carries over to their validation rows, and why each other field is left out."""
+    linear, fm = starts.judges(folds[0], given)
+    reasons = dict.fromkeys(_short_lived(trials, folds, linear), "its values do not recur in the validation rows")
+    variant = Variant([with_unseen_as_rare(fold) for fold in folds]).without(reasons)
+    if len(folds) < 2:  # Only periods make several folds, and what one of them shows may be chance.
+        return variant, reasons
+    if given.recency == AUTO:
+        variant = _with_recency(trials, variant, linear if given.n_factors == 0 else fm)
+    if not folds[0].objective.needs_groups:  # whose loss no level changes
+        variant = _levelled(trials, variant, linear)
+    variant, harmful = _without_harmful(trials, variant, linear, fm)
+    return variant, reasons | harmful

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 # The trials' budget at normal effort, in epochs of the default model on all rows and in work.
 _MOST_EPOCHS = 800  # A small table's search has ended by then.
-_WORK = 12e9  # about the longest that one waits without turning to something else
+_WORK = 9e9  # about the longest that one waits without turning to something else
 _FEWEST_EPOCHS = 8  # as much again as a large table's fit
 
 

@@ -14,7 +14,7 @@ from fieldwise.training.settings import Settings, Stream
 
 _ENOUGH_VALID_ROWS = 6000  # over all folds: two settings' losses can then be told apart to about 0.2%
 _MOST_VALID_ROWS = 20_000  # More would cost as much as training does.
-_FOLDS = 5
+FOLDS = 5
 _FEWEST_PERIODS, _MOST_PERIODS = 2, 4  # One may be unusual; before the fourth there is too little to train on.
 
 
@@ -51,9 +51,9 @@ def _cross_validation(problem: Problem, rows: Examples, most_rows: int, rng: np.
     places = _places(rows, rng)
     if rows.groups is None:
         places[np.lexsort((places, rows.targets))] = np.arange(len(rows))
-    needed = -(-_ENOUGH_VALID_ROWS * _FOLDS // len(rows))
-    affordable = most_rows * _FOLDS // (len(rows) * (_FOLDS - 1))
-    masks = [places % _FOLDS == number for number in range(max(min(needed, affordable, _FOLDS), 1))]
+    needed = -(-_ENOUGH_VALID_ROWS * FOLDS // len(rows))
+    affordable = most_rows * FOLDS // (len(rows) * (FOLDS - 1))
+    masks = [places % FOLDS == number for number in range(max(min(needed, affordable, FOLDS), 1))]
     return [fold for is_held in masks for fold in _masked(problem, rows, ~is_held, is_held)]
 
 
@@ -86,7 +86,7 @@ def folds_of(problem: Problem, settings: Settings, most_rows: int) -> list[Probl
     if problem.is_split and settings.is_forward:
         folds = _forward(problem, sample_of(problem.unsplit().train, int(most_rows / (2 - 3 * SHARE)), rng))
     elif not problem.valid or (is_random(problem, settings) and problem.valid.n_rows < _ENOUGH_VALID_ROWS):
-        rows = sample_of(problem.unsplit().train, most_rows * _FOLDS // (_FOLDS - 1), rng)
+        rows = sample_of(problem.unsplit().train, most_rows * FOLDS // (FOLDS - 1), rng)
         folds = _cross_validation(problem, rows, most_rows, rng)
     if folds or not problem.valid:
         return folds

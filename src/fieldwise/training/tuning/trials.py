@@ -20,7 +20,7 @@ from fieldwise.training.solvers.base import Diverged, Solver
 from fieldwise.training.tuning.variants import Variant
 
 WORK_PER_EPOCH = 4e5  # what Python adds to each epoch of each fold
-_TYPICAL_EPOCHS = 5  # of a trial, for judging whether the budget can pay for it
+_FEWEST_EPOCHS = 2  # that any trial takes
 _OPTIMISM = 1.5  # A loss that falls as 1 / epochs has as much left to gain as it gained since halfway.
 _USUAL_PATIENCE = 2  # A solver asks for more where its epochs are short.
 _SWEEPS_TO_SETTLE = 8  # before which the loss of a solver that has no patience says little
@@ -121,9 +121,9 @@ class Trials:
         self.spent = 0.0
         self._results: WeakKeyDictionary[Variant, dict[tuple[Any, ...], Result]] = WeakKeyDictionary()
 
-    def left_of(self, share: float) -> float:
-        """Gives the work that is left before that share of the budget is spent."""
-        return share * self.budget - self.spent
+    @property
+    def share_spent(self) -> float:
+        return self.spent / self.budget
 
     def epoch_work(self, variant: Variant, settings: Resolved) -> float:
         settings = _as_run(settings)
@@ -131,14 +131,22 @@ class Trials:
         return variant.n_rows * row_work + len(variant.folds) * WORK_PER_EPOCH
 
     def run(
-        self, variant: Variant, candidates: Sequence[Resolved], to_beat: float = np.inf, work: float = np.inf
+        self,
+        variant: Variant,
+        candidates: Sequence[Resolved],
+        to_beat: float = np.inf,
+        work: float = np.inf,
+        n_epochs: int = 0,
     ) -> list[Tried]:
-        """Tries the candidates, less any that `work` is unlikely to pay for after those before them."""
+        """Tries the candidates, less any that `work` is unlikely to pay for after those before them.
+
+        `n_epochs` is the length of a trial like them. Some will be cut short, so they are expected to take less.
+        """
         results = self._results.setdefault(variant, {})
         keys = [tuple(_as_run(settings).reported().values()) for settings in candidates]
         new: dict[tuple[Any, ...], Resolved] = {}
         for key, settings in zip(keys, candidates, strict=True):
-            expected = min(_TYPICAL_EPOCHS, settings.max_epochs) * self.epoch_work(variant, settings)
+            expected = min(_FEWEST_EPOCHS + n_epochs / 2, settings.max_epochs) * self.epoch_work(variant, settings)
             if key not in results and key not in new and expected <= work:
                 new[key], work = settings, work - expected
         n_at_once = self._n_at_once(variant, list(new.values()))

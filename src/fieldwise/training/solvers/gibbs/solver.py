@@ -36,6 +36,7 @@ _SMALLEST_CHALLENGE = 8, 50
 _FEW_FIELDS = 12  # Wider rows cost more, gain less by factors, and take more sweeps to mix.
 _FEWEST_RACED = 16  # sweeps, for the half of them to be past the chain's start
 _WORK_PER_VISIT, _VISITS_PER_FEATURE = 1.5, 25  # for each lane, in nanoseconds as timed on one machine
+_WORK_PER_LATENT = 200  # likewise, to draw the latent normal of a row
 _POINT_ESTIMATE_SHRINKAGE = 4  # one set of factors needs a tighter prior than an average over many
 
 
@@ -311,10 +312,12 @@ class GibbsSolver(PosteriorMeanSolver):
         train, n_features = folds[0].train, folds[0].n_features
         # The entries of a block count once in a sweep, and so are left out.
         n_visits = sum(piece.n_entries + piece.n_rows for piece in train.pieces) + _VISITS_PER_FEATURE * n_features
+        probit_work = _WORK_PER_LATENT * train.n_rows if folds[0].objective.link == "logistic" else 0
         growth = n_rows / train.n_rows
 
         def affordable_sweeps(n_factors: int) -> float:
-            return work / (_WORK_PER_VISIT * n_lanes(n_factors) * n_visits * growth)
+            sweep_work = _WORK_PER_VISIT * n_lanes(n_factors) * n_visits + probit_work
+            return work / (sweep_work * growth)
 
         slowness = 2 if len(folds[0].encoder.field_names) > _FEW_FIELDS else 1
         choices = [(k, slowness * fewest) for k, fewest in _FACTORS_AND_SWEEPS] + [_SMALLEST_CHALLENGE]

@@ -34,12 +34,12 @@ _FEWEST_ROWS_PER_CALL = 64  # The first calls are this short, as the batch is si
 _WORK_PER_BARRIER = 2**12  # floats that each thread must step in a batch to pay for the barrier
 _WORK_PER_START = 2**23  # and in a call, to pay for starting it
 # What an epoch costs with its validation, in nanoseconds as timed on one machine.
-_WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_CACHED_FLOAT, _WORK_PER_FLOAT = 60, 14, 0.2, 0.6
+_WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_CACHED_FLOAT, _WORK_PER_FLOAT = 90, 14, 0.2, 0.6
 _FLOATS_IN_CACHE = 2**21
 _WORK_PER_CLASS, _COST_OF_SHARED_VECTORS = 16, 2  # an exponential; and that kernel's steps beside the others'
 _FROZEN = 1e24  # an accumulator with which no step moves a vector
 _STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
-_RATES = (0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6)
+_RATES = (0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2)
 _DROPOUT_LENGTH = 2**13  # of the mask that entries use in turn: small enough to stay in the cache
 _LARGEST_SANE_SCORE = 1e4  # Scores are log odds or standard deviations, so a mean beyond this has diverged.
 

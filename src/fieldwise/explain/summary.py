@@ -52,8 +52,8 @@ def shortfall_of(model: Model) -> str | None:
     if summary["loss"] < baseline * (1 - min(max(by_luck, _LEAST_GAIN), _SURE_GAIN)):
         return None
     return (
-        "This model is no better than a constant prediction, beyond chance. Check the target and the columns' kinds; "
-        "it may need more rows, or other columns."
+        f"On the {'validation' if summary['n_valid_rows'] else 'training'} rows, this model is no better than a "
+        "constant, beyond chance. Check the target and the columns' kinds; it may need more rows, or other columns."
     )
 
 

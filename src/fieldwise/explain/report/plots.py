@@ -132,7 +132,7 @@ def bars(axes: Axes, names: Sequence[str], values: Sequence[float], label: str, 
     axes.set_yticks(np.arange(len(names)), _labels(names), parse_math=False)
     axes.tick_params(axis="y", length=0)
     axes.set(xlabel=label, xticks=[], xlim=(0, 1.2 * (max(values) or 1)), ylim=(max(len(names), 5) - 0.4, -0.6))
-    axes.spines.bottom.set_visible(False)
+    axes.spines[["bottom", "top", "right"]].set_visible(False)
 
 
 def waterfall(axes: Axes, names: Sequence[str], amounts: np.ndarray, units: str) -> None:

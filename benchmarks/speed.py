@@ -8,7 +8,8 @@ from common import peers_python, show
 NAMES = ["epochs", "files", "gibbs", "deep", "serving", "ranking", "recommenders", "scale", "shapes", "distributed"]
 
 if __name__ == "__main__":
-    if not set(sys.argv[1:]) <= set(NAMES):
-        sys.exit(f"The benchmarks are: {', '.join(NAMES)}")
-    peers_python()
+    if not set(sys.argv[1:]) <= {*NAMES, "gpu"}:
+        sys.exit(f"The benchmarks are: {', '.join(NAMES)}, and only if it is named, gpu")
+    if sys.argv[1:] != ["gpu"]:
+        peers_python()
     show(row for name in sys.argv[1:] or NAMES for row in import_module(name).measure())

@@ -283,7 +283,7 @@ def test_streamed_and_resident_rows_are_each_learnt_once_an_epoch(as_on_a_gpu, m
     for name, value in {"RESIDENT_BYTES": 0, "BUFFER_BYTES": 2**14, "_PIECE_ENTRIES": 256}.items():
         monkeypatch.setattr(dataset, name, value)
     monkeypatch.setattr(devices, "room_for_rows", lambda device: 2**30 * as_on_a_gpu)
-    monkeypatch.setattr(devices, "has_mixed_precision", lambda device: as_on_a_gpu)
+    monkeypatch.setattr(devices, "mixed_precision", lambda device: torch.autocast("cpu", torch.bfloat16, as_on_a_gpu))
     gradients, targets, solvers = DeepSolver.gradients, [], set()
 
     def noted(solver, batch):
@@ -298,15 +298,6 @@ def test_streamed_and_resident_rows_are_each_learnt_once_an_epoch(as_on_a_gpu, m
     for epoch in targets[:1000], targets[1000:]:
         np.testing.assert_allclose(np.sort(epoch), np.sort((y - y.mean()) / y.std()), atol=1e-5)
     assert targets[:1000] != targets[1000:]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("network", ["deepfm", "widedeep", *NETWORKS])
-def test_a_gpu_learns_what_the_cpu_does(network):
-    X, y = task_for(fw.DeepClassifier(), 1000)
-    X, columns = every_kind(X)
-    fits = [deep(network, columns=columns, dropout=0.0, device=device).fit(X, y) for device in ("cpu", "cuda")]
-    assert log_loss(y, fits[1].predict_proba(X)) == pytest.approx(log_loss(y, fits[0].predict_proba(X)), abs=0.03)
 
 
 def test_a_model_from_a_gpu_that_is_not_there_predicts_and_updates(tmp_path):

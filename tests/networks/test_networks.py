@@ -176,7 +176,10 @@ def test_gradients_match_finite_differences(name):
 def test_a_batch_has_the_entries_of_its_rows(table, data):
     for rows in rows_of(table), rows_of(ONE_HOT):
         chosen = data.draw(st.lists(st.integers(0, len(rows) - 1), min_size=1, max_size=6))
-        entries, expected = TensorRows(rows, N_FIELDS).take(torch.tensor(chosen)), rows.take(np.array(chosen))
+        entries, expected = (
+            TensorRows(rows, N_FIELDS).take(torch.tensor(chosen), np.array(chosen)),
+            rows.take(np.array(chosen)),
+        )
         np.testing.assert_array_equal(entries.features, expected.features)
         np.testing.assert_array_equal(entries.values, expected.values)
         np.testing.assert_array_equal(entries.numbered_cells(), expected.row_of_entries() * N_FIELDS + expected.fields)

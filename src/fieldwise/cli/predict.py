@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fieldwise.cli.options import DEFAULT_READING, Names, OptionalOutput, Reading, Threads, check_output
-from fieldwise.errors import FieldwiseError
+from fieldwise.errors import FieldwiseError, needing
 from fieldwise.evaluation.predictions import PredictionTable
 from fieldwise.limits import thread_count
 from fieldwise.models.model import Model
@@ -20,6 +20,7 @@ def run(
     interval: float | None = None,
     exposure: str | None = None,
     offset: str | None = None,
+    device: str | None = None,
     workers: int | None = None,
     ray_address: str | None = None,
     threads: Threads = None,
@@ -46,6 +47,8 @@ def run(
         The column of exposures; by default as in training.
     offset
         The column of base scores; by default as in training.
+    device
+        A GPU on which a deep model is to score, such as cuda; by default the CPU.
     workers
         Share the files among this many Ray workers, and write one file for each.
     ray_address
@@ -55,10 +58,8 @@ def run(
     if workers is not None or ray_address is not None:
         from fieldwise.distributed.scoring import predict_files
 
-        if exposure or offset:
-            raise FieldwiseError(
-                "Workers read the exposure and offset columns of training. Remove --exposure and --offset."
-            )
+        if exposure or offset or device:
+            raise FieldwiseError("--exposure, --offset and --device do not go with --workers. Remove them.")
         if output is None:
             raise FieldwiseError("Workers write a file for each input. Name a folder for them with -o.")
         predict_files(
@@ -67,4 +68,8 @@ def run(
         return
     check_output(output, [model, *files])
     fitted, table = Model.load(model).reading(rows, exposure, offset)
+    if device:
+        with needing("deep"):
+            from fieldwise.training.solvers.deep.devices import predicting_on
+        fitted = predicting_on(fitted, device)
     write_frames(PredictionTable(keep, interval).frames(fitted, table, thread_count(threads)), output)

@@ -49,20 +49,34 @@ def connected(address: str | None, n_workers: int, n_jobs: int | None) -> Iterat
         ray.shutdown()
 
 
-def _fitting_threads(n_workers: int, n_jobs: int | None) -> int | None:
-    cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    wanted = [n_jobs] if n_jobs and n_jobs > 0 else range(max(cpus), 0, -1)
-    return next((each for each in wanted if sum(n // each for n in cpus) >= n_workers), None)
+def threads_that_fit(
+    machines: list[dict[str, float]], n_workers: int, n_jobs: int | None, need_gpus: bool
+) -> int | None:
+    """Gives the CPUs for each worker, if all fit on machines with these resources. With GPUs, each takes one."""
+
+    def n_places(machine: dict[str, float], n_threads: int) -> int:
+        return int(min(machine.get("CPU", 0) // n_threads, machine.get("GPU", 0) if need_gpus else n_workers))
+
+    most = int(max(machine.get("CPU", 0) for machine in machines))
+    wanted = [n_jobs] if n_jobs and n_jobs > 0 else range(most, 0, -1)
+    return next((each for each in wanted if sum(n_places(machine, each) for machine in machines) >= n_workers), None)
 
 
-def threads_each(n_workers: int, n_jobs: int | None, note: Callable[[str], None]) -> int:
+def threads_each(n_workers: int, n_jobs: int | None, note: Callable[[str], None], need_gpus: bool = False) -> int:
     """The CPUs for each worker: `n_jobs`, or else the most with which all of them fit on the cluster's machines."""
-    if n_threads := _fitting_threads(n_workers, n_jobs):
+    machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if need_gpus and (n_gpus := int(sum(machine.get("GPU", 0) for machine in machines))) < n_workers:
+        raise FieldwiseError(
+            f"{n_workers} workers need a GPU each, and the cluster has {n_gpus}. Lower --workers, or use --device cpu."
+        )
+    if n_threads := threads_that_fit(machines, n_workers, n_jobs, need_gpus):
         return n_threads
     n_threads = max(n_jobs or 1, 1)
     shortage = f"{n_workers} workers need {n_threads} CPU{'s' * (n_threads > 1)} each, and the cluster has too few."
     note(f"{shortage} Waiting up to {SECONDS_TO_GROW} s for it to grow.")
-    demand = ray.util.placement_group([{"CPU": n_threads}] * n_workers)  # which an autoscaler answers
+    demand = ray.util.placement_group(
+        [{"CPU": n_threads} | ({"GPU": 1} if need_gpus else {})] * n_workers
+    )  # which an autoscaler answers
     try:
         if not demand.wait(SECONDS_TO_GROW):
             raise FieldwiseError(f"{shortage} Add machines, or lower --workers or --threads.")

@@ -6,7 +6,7 @@ from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
 from fieldwise.training import fit, registry
 from fieldwise.training.progress import Progress
-from fieldwise.training.settings import Settings
+from fieldwise.training.settings import AUTO, Settings
 from fieldwise.training.settings.groups import MOST_WORKERS
 
 
@@ -15,6 +15,11 @@ def check_workers(workers: int | None, ray_address: str | None) -> None:
         check_number("workers", workers, 1, MOST_WORKERS, whole=True)
     elif ray_address is not None:
         raise FieldwiseError("ray_address (--ray-address) needs a number of workers. Give --workers too.")
+
+
+def names_a_gpu(settings: Settings) -> bool:
+    """Workers take GPUs only when told to, since the driver cannot try those of other machines."""
+    return str(settings.device) not in (AUTO, "cpu")
 
 
 def fit_anywhere(data: Labelled, settings: Settings, valid: Labelled | None, progress: Progress) -> Model:
@@ -32,7 +37,7 @@ def fit_anywhere(data: Labelled, settings: Settings, valid: Labelled | None, pro
 
     progress.stage("Starting Ray")
     with cluster.connected(settings.ray_address, n_workers, settings.n_jobs):
-        n_threads = cluster.threads_each(n_workers, settings.n_jobs, progress.note)
+        n_threads = cluster.threads_each(n_workers, settings.n_jobs, progress.note, names_a_gpu(settings))
         progress.note(f"Workers: {n_workers}, with {n_threads} thread{'s' * (n_threads > 1)} each.")
         if parallelism == "merging":
             from fieldwise.distributed.sgd.actors import fit_on_workers

@@ -159,9 +159,13 @@ class Estimator(BaseEstimator):
             model.warn_of_absent_roles()
         if (scores := score_if_records(model, X)) is not None:
             return finish(scores)
-        n_threads = thread_count(self.n_jobs)
+        model, n_threads = self._for_batches(model), thread_count(self.n_jobs)
         parts = [finish(model.scores(batch, n_threads)) for batch in model.batches(X)]
         return np.concatenate(parts) if parts else finish(np.empty((model.n_outputs, 0)))
+
+    def _for_batches(self, model: Model) -> Model:
+        """Gives the model as it is to score a table. A deep estimator moves it to its GPU."""
+        return model
 
     def _predictions(self, X: Any, exposure: Any = None, offset: Any = None) -> np.ndarray:
         return self._for_each_row(X, self._model.link.predict, exposure, offset)

@@ -12,6 +12,7 @@ from fieldwise.estimators.parameters import NETWORKS, AnyNetworkParameters, Deep
 from fieldwise.estimators.supervised import Classifier, Regressor
 from fieldwise.models.model import Model
 from fieldwise.models.network import NetworkScorer
+from fieldwise.training.settings import AUTO
 
 
 class Deep(Estimator):
@@ -22,6 +23,13 @@ class Deep(Estimator):
                 raise FieldwiseError("The FM in init is not fitted. Fit it first.")
             values["init"] = init._model
         return values
+
+    def _for_batches(self, model: Model) -> Model:
+        if (device := str(vars(self).get("device"))) in (AUTO, "cpu") or not isinstance(model.scorer, NetworkScorer):
+            return model
+        with needing("deep"):
+            from fieldwise.training.solvers.deep.devices import predicting_on
+        return predicting_on(model, device, or_any=True)
 
     def __sklearn_clone__(self) -> Self:
         """An FM to start from stays fitted."""

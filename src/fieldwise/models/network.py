@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,16 +18,20 @@ from fieldwise.networks.bodies import BODIES
 from fieldwise.rows import Rows
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from fieldwise.networks.embedding import Fields
     from fieldwise.networks.network import Network
 
 _FLOATS_PER_BATCH = 2**19  # in its entries' vectors, and in its fields' vectors
+_FLOATS_PER_GPU_BATCH = 2**24  # A GPU has no cache to stay within, and each launch costs time.
 
 
-def batches_of(rows: Rows, architecture: Architecture) -> Iterator[Rows]:
+def batches_of(rows: Rows, architecture: Architecture, n_floats: int | None = None) -> Iterator[Rows]:
     """The rows in order, in pieces that are small enough to score at once."""
-    most_rows = max(_FLOATS_PER_BATCH // max(architecture.width, *architecture.hidden_units, 1), 1)
-    for start, stop in rows.spans(max(_FLOATS_PER_BATCH // architecture.vector_length, 1)):
+    n_floats = n_floats or _FLOATS_PER_BATCH
+    most_rows = max(n_floats // max(architecture.width, *architecture.hidden_units, 1), 1)
+    for start, stop in rows.spans(max(n_floats // architecture.vector_length, 1)):
         for first in range(start, stop, most_rows):
             yield rows.slice(first, min(first + most_rows, stop))
 
@@ -42,7 +47,7 @@ def by_output(batches: list[np.ndarray], n_outputs: int) -> np.ndarray:
 
 @dataclass
 class NetworkScorer:
-    """Scores in two stages, on the CPU, from any number of threads:
+    """Scores in two stages, from any number of threads:
 
         fields = scorer.embed(rows)      # Fields: each field's linear term, vector and inner pairs
         scores = scorer.network(fields)  # (rows,) or (rows, classes), before the link; differentiable in `fields`
@@ -56,6 +61,7 @@ class NetworkScorer:
     vectors: np.ndarray  # (features of the embedded fields, k); those features come first
     parameters: dict[str, np.ndarray]  # the network's state_dict
     module_class: Any = None  # a user's own, which no file holds
+    device: str = "cpu"  # where `score` runs; no file holds it either
 
     @property
     def n_features(self) -> int:
@@ -99,7 +105,11 @@ class NetworkScorer:
     def score(self, rows: Rows, n_threads: int = 1) -> np.ndarray:
         """Threads share out the batches. PyTorch's own would split sums, and so change their bits."""
         network = self.network
-        from fieldwise.networks.runtime import threads
+        from fieldwise.networks.runtime import explaining_gpu_memory, threads
+
+        if self.device != "cpu":
+            with explaining_gpu_memory():
+                return self._score_on_device(rows)
 
         def score_batch(batch: Rows) -> np.ndarray:
             with threads(1):
@@ -108,6 +118,24 @@ class NetworkScorer:
         with threads(1):
             scores = run_each(score_batch, batches_of(rows, self.architecture), n_threads)
         return by_output(scores, self.n_outputs)
+
+    @cached_property
+    def _on_device(self) -> tuple[Network, Tensor, Tensor]:
+        import torch
+
+        tables = (torch.tensor(table, device=self.device) for table in (self.weights, self.vectors))
+        return deepcopy(self.network).to(self.device), next(tables), next(tables)
+
+    def _score_on_device(self, rows: Rows) -> np.ndarray:
+        """Every batch is launched before the first result is asked for."""
+        from fieldwise.networks.entries import TensorRows
+
+        network, weights, vectors = self._on_device
+        rows.check(self.n_features, self.architecture.n_fields)
+        batches = batches_of(rows, self.architecture, _FLOATS_PER_GPU_BATCH)
+        entries = (TensorRows(batch, self.architecture.n_fields, self.device).whole() for batch in batches)
+        scores = [network(network.embed(some, weights.__getitem__, vectors.__getitem__)) for some in entries]
+        return by_output([some.numpy(force=True) for some in scores], self.n_outputs)
 
     def check(self, n_features: int, n_fields: int) -> None:
         """The layers' shapes are checked by PyTorch, when the network is built."""

@@ -69,7 +69,7 @@ class Embedding(nn.Module):
         cells, values = entries.numbered_cells(), entries.values
         sums = entries.sum_by_field(vectors * values[:, None])
         for unit, (field, candidate) in zip(self.attention, self.architecture.attention, strict=True):
-            items = torch.nonzero(cells % entries.n_fields == field)[:, 0]
+            items = entries.in_fields(field, field + 1)
             candidates = sums[:, candidate].index_select(0, cells[items] // entries.n_fields)
             values = values.index_add(0, items, unit(vectors.index_select(0, items), candidates))
         return values

@@ -60,6 +60,6 @@ class Network(nn.Module):
             within, triples = (None if part is None else part * kept for part in (fields.within, fields.triples))
             fields = Fields(fields.linear, fields.vectors * kept, within, triples)
         scores = self.bias + self.body(fields)
-        if self.architecture.training_only and not self.body.has_linear:
-            scores = scores + fields.linear[:, list(self.architecture.training_only)].sum(1)
+        for field in () if self.body.has_linear else self.architecture.training_only:
+            scores = scores + fields.linear[:, field]
         return scores.squeeze(1) if self.architecture.n_outputs == 1 else scores

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from fieldwise.errors import FieldwiseError
+
 _CPU = torch.device("cpu")
 _GENERATORS = threading.RLock()
 
@@ -38,3 +40,14 @@ def threads(n_threads: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def explaining_gpu_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise FieldwiseError(
+            "The GPU ran out of memory. Lower batch_size, n_factors or hidden_units, raise min_count on the largest "
+            f"columns, or use device='cpu' (--device cpu). PyTorch says: {str(error).partition('. If')[0]}"
+        ) from None

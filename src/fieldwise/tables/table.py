@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
 from types import MappingProxyType
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -25,6 +26,7 @@ LABEL = "label"  # the name of the first token of libsvm and libffm text
 QUERY = "qid"  # and of the token that may follow it
 # A name with its type, as in the header of RecBole's atomic files.
 TYPED_NAME = re.compile(r"(.+):(token|token_seq|float|float_seq)")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _bare(name: str) -> str:
     return typed[1] if ":" in name and (typed := TYPED_NAME.fullmatch(name)) else name
 
 
-def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+def read_ahead(batches: Iterator[T]) -> Iterator[T]:
     """Yield the same batches, each made on another thread while the one before is in use."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, batches, None)

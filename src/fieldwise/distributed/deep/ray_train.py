@@ -23,6 +23,7 @@ from ray.util.queue import Empty, Queue
 
 from fieldwise.distributed.cluster import RESTARTS, cause_of, enter, results
 from fieldwise.distributed.deep.solver import AllReduceBackend, Peers
+from fieldwise.distributed.dispatch import names_a_gpu
 from fieldwise.errors import FieldwiseError
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
@@ -30,7 +31,7 @@ from fieldwise.models.model import Model
 from fieldwise.models.network import NetworkScorer
 from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET, Progress
-from fieldwise.training.settings import AUTO, Settings
+from fieldwise.training.settings import Settings
 
 _SECONDS_BETWEEN_COUNTS = 0.5
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -152,15 +153,6 @@ def _launch(job: _Job, n_workers: int) -> None:
             raise FieldwiseError(f"Ray Train gave up after {RESTARTS} restarts. Ray says: {error}") from None
 
 
-def _device(settings: Settings, n_workers: int) -> str:
-    n_gpus, wanted = int(ray.cluster_resources().get("GPU", 0)), settings.device
-    if wanted not in (AUTO, "cpu") and n_gpus < n_workers:
-        raise FieldwiseError(
-            f"{n_workers} workers need a GPU each, and the cluster has {n_gpus}. Lower --workers, or use --device cpu."
-        )
-    return "cuda" if wanted != "cpu" and n_gpus >= n_workers else "cpu"
-
-
 def _has_ended(running: Any) -> bool:
     return bool(ray.wait([running], timeout=0)[0])
 
@@ -199,7 +191,7 @@ def fit_on_workers(
     n_workers: int,
     n_threads: int,
 ) -> Model:
-    device = _device(settings, n_workers)
+    device = "cuda" if names_a_gpu(settings) else "cpu"
     # Beside the driver, the one machine whose loss a fit does not outlive.
     here: Any = {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
     queue = Queue(actor_options=here)

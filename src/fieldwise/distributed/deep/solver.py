@@ -25,7 +25,7 @@ from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Resolved, Settings, Stream
 from fieldwise.training.solvers.base import Solver, mean_loss, predictions_for, summed_loss
-from fieldwise.training.solvers.deep.devices import Feed
+from fieldwise.training.solvers.deep.feed import Feed
 from fieldwise.training.solvers.deep.solver import DeepSolver, Gradients
 from fieldwise.training.solvers.deep.updates import SparseGradient
 

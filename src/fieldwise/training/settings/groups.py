@@ -225,7 +225,7 @@ class NetworkSettings:
         AUTO, whole(1), "The rows in each step of a deep model; by default more for more rows."
     )
     device: str = setting(
-        AUTO, TEXT_OR_OBJECT, 'Where a deep model trains: "cpu", "cuda", "cuda:1", or by default a GPU if there is one.'
+        AUTO, TEXT_OR_OBJECT, 'Where a deep model trains: "cpu", "cuda", "cuda:1", or by default a GPU if one works.'
     )
 
 

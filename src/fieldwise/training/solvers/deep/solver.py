@@ -25,7 +25,7 @@ from fieldwise.models.network import NetworkScorer, batches_of, by_output
 from fieldwise.models.scorer import Scorer
 from fieldwise.networks.entries import TensorRows
 from fieldwise.networks.network import Network
-from fieldwise.networks.runtime import seeded, threads
+from fieldwise.networks.runtime import explaining_gpu_memory, seeded, threads
 from fieldwise.rows import Rows
 from fieldwise.training.data.dataset import Dataset
 from fieldwise.training.data.problem import Problem
@@ -33,7 +33,7 @@ from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
 from fieldwise.training.solvers.base import Diverged, Grid, Solver
 from fieldwise.training.solvers.deep import devices, plan, starts
-from fieldwise.training.solvers.deep.devices import Batch, Feed
+from fieldwise.training.solvers.deep.feed import Batch, Feed
 from fieldwise.training.solvers.deep.schedule import CUT, Schedule
 from fieldwise.training.solvers.deep.updates import (
     Layers,
@@ -42,13 +42,13 @@ from fieldwise.training.solvers.deep.updates import (
     Vectors,
     Weights,
     array_of,
-    summed,
+    totals,
 )
 
 _FEWEST_ROWS_TO_NORMALIZE = 8  # The variance of fewer is mostly noise.
 _STEPS_TO_AVERAGE = 20  # that batch norm's statistics average over
 _LARGEST_SANE_LOSS = 1e4  # A constant's loss is below 1, so a mean beyond this has diverged.
-_STEPS_BETWEEN_CHECKS = 64  # a look at the loss makes the CPU wait for a GPU
+_STEPS_BETWEEN_CHECKS = 64  # on the CPU. On a GPU a look at the loss is a wait, so it comes after the epoch.
 _READOUT = "body.readout.weight"  # each class's weights for the factors, in the bodies that hold an FM or FFM
 
 
@@ -68,10 +68,12 @@ class DeepSolver(Solver):
 
     parallelism, has_quick_trials = "all-reduce", False
 
+    @explaining_gpu_memory()
     def __init__(self, problem: Problem, settings: Resolved, start: Model | None = None) -> None:
         super().__init__(problem, settings)
         self.is_update = start is not None
         self.device = devices.device_named(settings.device, or_any=self.is_update)
+        self.keeps_shapes = self.device.type != "cpu"  # so that no step waits for the device
         old = start.scorer if start else None
         if isinstance(old, NetworkScorer):
             self.architecture, self.module_class = old.network.architecture, old.module_class
@@ -170,23 +172,25 @@ class DeepSolver(Solver):
     def batches(self, epoch: int) -> Iterator[Batch]:
         return self.feed.batches(self.batch_size, self.settings.random(Stream.BATCHES, epoch))
 
+    @explaining_gpu_memory()
     def epoch(self, number: int, progress: Progress) -> float:
         if not self.is_update:
             self.rate_share = self.schedule.share(number, None if self.problem.valid is None else self.valid_losses)
         self.network.train()
-        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
+        sums = torch.zeros(2, dtype=torch.float64, device=self.device)
         with threads(self.settings.n_threads):
             for batch in self.batches(number):
                 gradients = self.gradients(batch)
                 self.apply(gradients)
-                totals += torch.stack([gradients.loss, gradients.weight])
+                sums += torch.stack([gradients.loss, gradients.weight])
                 progress.advance(gradients.n_rows)
-                if self.n_steps % _STEPS_BETWEEN_CHECKS == 0 and not totals[0] <= _LARGEST_SANE_LOSS * totals[1]:
+                is_due = not self.keeps_shapes and self.n_steps % _STEPS_BETWEEN_CHECKS == 0
+                if is_due and not sums[0] <= _LARGEST_SANE_LOSS * sums[1]:
                     raise Diverged.at(self.settings.learning_rate)
             changed = [self.vectors.vectors, self.weights.duals, *self.layers.parameters]
-            if not (totals[0] <= _LARGEST_SANE_LOSS * totals[1] and all(isfinite(x.detach().sum()) for x in changed)):
+            if not (sums[0] <= _LARGEST_SANE_LOSS * sums[1] and all(isfinite(x.detach().sum()) for x in changed)):
                 raise Diverged.at(self.settings.learning_rate)
-        return float(totals[0] / (totals[1] or 1))
+        return float(sums[0] / (sums[1] or 1))
 
     def _set_norms(self, n_rows: int) -> None:
         """A few rows, or those of an update, may not be typical, so they use the statistics as they stand."""
@@ -208,7 +212,7 @@ class DeepSolver(Solver):
         self._set_norms(batch.entries.n_rows)
         with seeded(int(self.settings.random_state) * 1_000_003 + self.n_steps, self.device):
             fields = self.network.embed(batch.entries, reader(self.weights), reader(self.vectors))
-            with torch.autocast(self.device.type, torch.bfloat16, devices.has_mixed_precision(self.device)):
+            with devices.mixed_precision(self.device):
                 scores = self.network(fields).float()
         scores = scores if batch.base_scores is None else scores + batch.base_scores
         loss = self.problem.objective.tensor_loss(scores, batch.targets, batch.weights, batch.groups)
@@ -222,13 +226,14 @@ class DeepSolver(Solver):
     def apply(self, gradients: Gradients) -> None:
         settings = self.settings
         rate, share = settings.learning_rate * self.rate_share, gradients.n_rows / self.n_rows
-        weights, vectors = summed(gradients.weights, gradients.vectors)
+        weights, vectors = totals(gradients.weights, gradients.vectors, keeps_shape=self.keeps_shapes)
         self.layers.step(gradients.layers, rate * self.layers_share)
         self.vectors.step(vectors, rate * self.table_rate, share * settings.l2)
         if self.network.body.has_linear or self.architecture.training_only:
             self.weights.step(weights, rate * self.table_rate, share * settings.linear_l2)
         self.n_steps += 1
 
+    @explaining_gpu_memory()
     @torch.no_grad()
     def score(self, rows: Rows) -> np.ndarray:
         self.network.eval()
@@ -246,6 +251,7 @@ class DeepSolver(Solver):
         self.valid_losses.append(self.problem.reported(loss))
         return loss
 
+    @explaining_gpu_memory()
     def scorer(self) -> Scorer:
         weights, vectors = array_of(self.weights.whole()), array_of(self.vectors.whole())
         vectors[self.problem.vectorless_features()] = 0

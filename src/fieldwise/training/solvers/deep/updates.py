@@ -1,7 +1,8 @@
 """How a deep model's parameters learn: AdaGrad for vectors, FTRL for weights, and Adam for the layers.
 
 Gradients are of the sum of the rows' losses. `l2` is a step's share of the penalty on the whole table, so
-every feature shrinks at every step, whether the batch has it or not.
+every feature shrinks at every step, whether the batch has it or not. All that changes from step to step is a
+tensor beside the tables, so a step never waits for a GPU.
 """
 
 from __future__ import annotations
@@ -22,19 +23,36 @@ class SparseGradient(NamedTuple):
     terms: Tensor
 
     def summed(self) -> SparseGradient:
-        return next(summed(self))
+        """Gives it with every feature once. On a GPU this waits, as the result's size depends on the features."""
+        features, places = torch.unique(self.features, return_inverse=True)
+        return SparseGradient(features, self.added_up(places, len(features)))
 
-    def dense(self, n_features: int) -> Tensor:
-        return self.terms.new_zeros(n_features, *self.terms.shape[1:]).index_add_(0, self.features, self.terms)
+    def added_up(self, places: Tensor, n_places: int) -> Tensor:
+        return self.terms.new_zeros(n_places, *self.terms.shape[1:]).index_add_(0, places, self.terms)
 
 
-def summed(*gradients: SparseGradient) -> Iterator[SparseGradient]:
-    """Each with every feature once, as the tables' steps want it. Those with the same features share a sort."""
+def _places_by_feature(features: Tensor) -> Tensor:
+    """Numbers the distinct features from 0, and gives each entry its feature's number."""
+    in_order, order = features.sort()
+    numbers = (in_order != in_order.roll(1)).long().cumsum(0)
+    return torch.empty_like(numbers).index_copy_(0, order, numbers - numbers[:1])
+
+
+def totals(*gradients: SparseGradient, keeps_shape: bool) -> Iterator[SparseGradient]:
+    """Gives each with a feature's whole gradient as its term, as the tables' steps want it.
+
+    A feature then occurs once; or with `keeps_shape` as often as before, and each occurrence makes the very same step.
+    That is more work, but a GPU need not tell the CPU a size. Gradients with the same features share a sort.
+    """
     grouped = None
     for sparse in gradients:
         if sparse.features is not grouped:
-            grouped, (features, positions) = sparse.features, torch.unique(sparse.features, return_inverse=True)
-        yield SparseGradient(features, SparseGradient(positions, sparse.terms).dense(len(features)))
+            grouped = sparse.features
+            features, places = (
+                (grouped, _places_by_feature(grouped)) if keeps_shape else torch.unique(grouped, return_inverse=True)
+            )
+        sums = sparse.added_up(places, len(features))
+        yield SparseGradient(features, sums.index_select(0, places) if keeps_shape else sums)
 
 
 def array_of(tensor: Tensor) -> np.ndarray:
@@ -57,7 +75,8 @@ class Vectors:
         return self.vectors
 
     def step(self, sparse: SparseGradient, rate: float, l2: float) -> None:
-        _step_vectors(self.vectors, self.accumulators, sparse.dense(len(self.vectors)), rate, l2)
+        gradients = torch.zeros_like(self.vectors).index_copy_(0, sparse.features, sparse.terms)
+        _step_vectors(self.vectors, self.accumulators, gradients, rate, l2)
 
     def state(self) -> dict[str, Any]:
         return {"vectors": array_of(self.vectors), "squares": array_of(self.accumulators)}
@@ -81,7 +100,7 @@ class LazyVectors(Vectors):
 
     def __init__(self, vectors: Tensor, accumulators: Tensor) -> None:
         super().__init__(vectors, accumulators)
-        self.clock = 0.0  # Σ rate · l2 over all steps
+        self.clock = accumulators.new_zeros((), dtype=torch.float64)  # Σ rate · l2 over all steps
         self.stepped_at = torch.zeros_like(accumulators, dtype=torch.float64)
 
     def _missed(self, stepped_at: Tensor, accumulators: Tensor) -> Tensor:
@@ -101,14 +120,14 @@ class LazyVectors(Vectors):
         self.clock += rate * l2
         self.vectors.index_copy_(0, features, vectors)
         self.accumulators.index_copy_(0, features, accumulators)
-        self.stepped_at.index_fill_(0, features, self.clock)
+        self.stepped_at.index_copy_(0, features, self.clock.expand(len(features)))
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"clock": self.clock, "stepped_at": array_of(self.stepped_at)}
+        return super().state() | {"clock": self.clock.item(), "stepped_at": array_of(self.stepped_at)}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.clock = state["clock"]
+        self.clock.fill_(state["clock"])
         self.stepped_at.copy_(torch.tensor(state["stepped_at"]))
 
 
@@ -120,7 +139,7 @@ class Weights:
 
     def __init__(self, duals: Tensor, accumulators: Tensor, rate: float, l1: float) -> None:
         self.duals, self.accumulators, self.rate, self.l1 = duals, accumulators, rate, l1
-        self.total_l2 = 0.0
+        self.total_l2 = duals.new_zeros((), dtype=torch.float64)
 
     def _denominators(self, accumulators: Tensor) -> Tensor:
         return accumulators.sqrt() / self.rate + self.total_l2
@@ -153,12 +172,13 @@ class Weights:
 
     def state(self) -> dict[str, Any]:
         tables = {"duals": array_of(self.duals), "squares": array_of(self.accumulators)}
-        return tables | {"rate": self.rate, "total_l2": self.total_l2}
+        return tables | {"rate": self.rate, "total_l2": self.total_l2.item()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.duals.copy_(torch.tensor(state["duals"]))
         self.accumulators.copy_(torch.tensor(state["squares"]))
-        self.rate, self.total_l2 = state["rate"], state["total_l2"]
+        self.rate = state["rate"]
+        self.total_l2.fill_(state["total_l2"])
 
 
 class Layers:

@@ -9,17 +9,15 @@ from typing import Any
 from fieldwise.errors import FieldwiseError
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.data.problem import Problem
-from fieldwise.training.data.splits import is_worth_refitting
 from fieldwise.training.loop import Run
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings
 from fieldwise.training.solvers.base import Grid
-from fieldwise.training.tuning.effort import EFFORTS
 from fieldwise.training.tuning.pattern import Move, moved
 from fieldwise.training.tuning.trials import is_hopeless, lowered
 
-# More rows carry more factors, and need less of a penalty.
-AFTER_A_SAMPLE: list[Move] = [{"n_factors": 1}, {"l2": -1}, {"learning_rate": -1}, {"dropout": -1}]
+# More rows need less dropout, carry more factors, and mostly need less of a penalty.
+AFTER_A_SAMPLE: list[Move] = [{"dropout": -2}, {"n_factors": 1}, {"l2": -1}, {"learning_rate": -1}, {"l2": 1}]
 WITHOUT_TRIALS: list[Move] = [
     {name: step} for name in ("l2", "learning_rate", "dropout", "n_factors") for step in (1, -1)
 ]
@@ -35,13 +33,10 @@ def changes(settings: Resolved, moves: list[Move], grids: Mapping[str, Grid]) ->
     return [{name: getattr(other, name) for name in move} for move, other in possible]
 
 
-def affordable(wanted: list[dict[str, Any]], problem: Problem, given: Settings) -> list[dict[str, Any]]:
-    """Gives the first changes, as many as the effort allows, if the fit has validation rows to judge them by."""
+def are_possible(problem: Problem, given: Settings) -> bool:
+    """Says whether the fit has validation rows to judge changes by."""
     stops_early = given.early_stopping and given.max_epochs == AUTO
-    if not (stops_early and problem.valid and problem.valid.n_rows >= _FEWEST_VALID_ROWS):
-        return []
-    # Without a refit the fit itself is half as long, and so must its checks be.
-    return wanted[: EFFORTS[given.effort].n_checks // (1 if is_worth_refitting(problem, given) else 2)]
+    return stops_early and problem.valid is not None and problem.valid.n_rows >= _FEWEST_VALID_ROWS
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,7 @@ def best_on_all_rows(
     progress: Progress,
     checkpoint: Checkpoint,
 ) -> Finalist:
-    """Runs `settings`, and then each change to the best so far, except to a setting that has already moved."""
+    """Runs `settings`, and then each change to the best so far, except to a setting that has moved or has no use."""
 
     def finalist(number: int, tried: Resolved, leader: Finalist | None) -> Finalist:
         kept: list[Run] = []
@@ -87,7 +82,8 @@ def best_on_all_rows(
 
     leader = finalist(0, settings, None)
     for number, change in enumerate(to_try, 1):
-        if any(getattr(leader.settings, name) != getattr(settings, name) for name in change):
+        has_moved = any(getattr(leader.settings, name) != getattr(settings, name) for name in change)
+        if has_moved or (leader.settings is not settings and not leader.settings.n_factors):
             continue
         tried = replace(leader.settings, **change)
         progress.settings(tried.reported())

@@ -16,7 +16,8 @@ _FEWEST_EPOCHS = 8  # as much again as a large table's fit
 class Effort:
     scale: float  # of the budget
     most_crosses: int  # each is a field more to train, store and serve
-    n_checks: int  # other settings to try on all rows, where the trials saw only a sample or there were none
+    n_checks: int  # other settings to try on all rows, where the trials saw only a sample
+    n_deep_checks: int  # likewise for a deep model, which has no trials; each may cost half of its fit
 
     def budget(self, epoch_work: float) -> float:
         return self.scale * max(min(_MOST_EPOCHS * epoch_work, _WORK), _FEWEST_EPOCHS * epoch_work)
@@ -26,4 +27,4 @@ class Effort:
         return self.scale * max(_WORK, 6 * _FEWEST_EPOCHS * epoch_work)
 
 
-EFFORTS = {"low": Effort(0.15, 0, 0), "normal": Effort(1, 8, 2), "high": Effort(5, 16, 8)}
+EFFORTS = {"low": Effort(0.15, 0, 0, 0), "normal": Effort(1, 8, 3, 2), "high": Effort(5, 16, 6, 8)}

@@ -101,24 +101,24 @@ class _Search:
         is_possible = not (encoder.crosses or encoder.sparse or needs_vectors)
         return is_wanted and is_possible and self.problem.totals.n_rows >= _FEWEST_ROWS_FOR_FIELDS
 
-    def first_descents(self, variant: Variant) -> tuple[Tried, Tried | None]:
-        """Gives the best model with the given fields, and the best linear one if the choice may fall on it."""
+    def first_descents(self, variant: Variant) -> tuple[Tried, Tried, Tried | None]:
+        """Gives the best trial with the given fields, that of the defaults, and the best linear one if it may win."""
         trials, start, linear = self.trials, self.start, None
         if not start.n_factors or "linear_l2" in self.grids or self.may_be_linear:
             linear = trials.one(variant, starts.linear(variant.compact[0], start, self.grids))
             linear = self.pattern.descend(linear, _LINEAR_SHARE if start.n_factors else 1)
             if not start.n_factors:
-                return linear, None
+                return linear, linear, None
             start = replace(start, linear_l2=linear.settings.linear_l2)
         openings = starts.openings(start, linear.settings if linear else None, self.grids)
         linear = linear if self.may_be_linear else None
         far_behind = lowered(linear.loss, -_HUGE_GAIN) if linear else np.inf
-        best = trials.one(variant, start, far_behind)
+        best = first = trials.one(variant, start, far_behind)
         others = trials.run(variant, openings, min(best.loss, far_behind), _FACTORS_SHARE * trials.budget)
         best = winner(best, others, self.grids)
         if best.loss <= far_behind:
             best = self.pattern.descend(best, max(_LINEAR_SHARE + _FACTORS_SHARE - trials.share_spent, 0.1))
-        return winner(best, [linear] if linear else [], {}), linear
+        return winner(best, [linear] if linear else [], {}), first, linear
 
     def challenger(self, variant: Variant, best: Tried) -> Choice | None:
         won = winning_challenger(variant, best, self.given, self.effort.allowance(self.epoch_work))
@@ -154,23 +154,31 @@ class _Search:
         recency = {"recency": variant.recency} if variant.recency else {}
         return Choice(values | recency, added=added, left_out=self.left_out)
 
-    def checks_after_a_sample(self, best: Tried, linear: Tried | None) -> list[dict[str, Any]]:
-        changes = checks.changes(best.settings, checks.AFTER_A_SAMPLE if best.settings.n_factors else [], self.grids)
-        without_pairs = min(_constant_loss(best.variant, self.given.eval_metric), linear.loss if linear else np.inf)
-        if self.start.n_factors and best.loss > lowered(without_pairs, LARGE_GAIN):
-            # Interactions may show only in more rows, and then the settings that the sample chose would stifle them.
-            start = replace(self.start, linear_l2=best.settings.linear_l2).reported()
-            changes = [start, *changes] if start != best.settings.reported() else changes
-        return checks.affordable(changes, self.problem, self.given)
+    def after_a_sample(self, best: Tried, first: Tried, linear: Tried | None) -> Choice:
+        """Interactions may show only in more rows, and the settings that a sample chose would then stifle them.
+
+        So where it showed none, the `first` trial's settings lead unless they did far worse, and its choice is a check.
+        """
+        given, leader, others = self.given, best.settings, []
+        without_pairs = min(_constant_loss(best.variant, given.eval_metric), linear.loss if linear else np.inf)
+        if first.settings.n_factors and best is not first and best.loss > lowered(without_pairs, LARGE_GAIN):
+            in_order = (best, first) if best.gains(first, _HUGE_GAIN) else (first, best)
+            leader, others = in_order[0].settings, [_values(in_order[1].settings, given)]
+        changes = others + checks.changes(leader, checks.AFTER_A_SAMPLE if leader.n_factors else [], self.grids)
+        most = self.effort.n_checks if checks.are_possible(self.problem, given) else 0
+        return replace(self.choice(best.variant, _values(leader, given)), checks=changes[:most])
 
     def without_trials(self) -> Choice:
         """Chooses for a solver whose epochs are too dear for trials. Its few settings are compared in the fit."""
         changes = checks.changes(registry.resolved(self.problem, self.given), checks.WITHOUT_TRIALS, self.grids)
-        return replace(self.choice(self.as_in_use(), {}), checks=checks.affordable(changes, self.problem, self.given))
+        most = self.effort.n_deep_checks if checks.are_possible(self.problem, self.given) else 0
+        if not is_worth_refitting(self.problem, self.given):  # The fit is then half as long, and so are its checks.
+            most //= 2
+        return replace(self.choice(self.as_in_use(), {}), checks=changes[:most])
 
     def with_trials(self) -> Choice:
         given, pattern = self.given, self.pattern
-        best, linear = self.first_descents(self.as_in_use())
+        best, first, linear = self.first_descents(self.as_in_use())
         for_challenger = best.variant
         if self.may_add_fields:
             plain = best.variant
@@ -182,9 +190,9 @@ class _Search:
             return choice
         best = self.no_worse_than_a_constant(pattern.descend(best, 1 - self.trials.share_spent))
 
-        values = _values(best.settings, given)
         if self.is_sampled:
-            return replace(self.choice(best.variant, values), checks=self.checks_after_a_sample(best, linear))
+            return self.after_a_sample(best, first, linear)
+        values = _values(best.settings, given)
         if given.max_epochs == AUTO and (is_worth_refitting(self.problem, given) or not self.problem.valid):
             values |= {"max_epochs": best.result.best_epoch, "early_stopping": False}
         return self.choice(best.variant, values)

@@ -133,7 +133,10 @@ class RankingBackend(Backend):
         assert isinstance(problem, RankingProblem)
         if given.solver == "ials":
             _check_columns_for_ials(problem.sides)
-        return search.choose(problem, given, checkpoint, self.progress)
+        choice = search.choose(problem, given, checkpoint, self.progress)
+        if choice.values.get("solver") == "ials" != given.solver and problem.sides.has_context:
+            self.progress.note('iALS did best, so the context has no effect. To use it, give solver="adagrad".')
+        return choice
 
     def needs_held_out_rows(self, problem: Problem, settings: Settings) -> bool:
         """A pair that is held out is not merely missed: it is learnt as one that the user did not choose."""

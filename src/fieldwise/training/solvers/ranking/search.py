@@ -212,8 +212,9 @@ class _Search:
         return best
 
     def _tuned_if_hopeful(self, trial: _Trial, other_ndcg: float) -> _Trial:
-        may_win = self.given.effort == "high" or trial.ndcg * _HEADROOM[trial.settings.solver] >= other_ndcg
-        return self.tuned(trial) if may_win else trial
+        is_cheap = self.is_thorough and trial.settings.solver == "ials"
+        may_win = trial.ndcg * _HEADROOM[trial.settings.solver] >= other_ndcg
+        return self.tuned(trial) if may_win or is_cheap or self.given.effort == "high" else trial
 
     def race(self) -> _Trial:
         """iALS goes first, since its trials are the quicker. One that is asked for twice is made once."""

@@ -117,8 +117,6 @@ def quality() -> Iterator[Row]:
         metric, theirs = f"{split.metric}@{split.top}", [implicit(split, *row) for row in IMPLICIT[split.name]]
         best, ours = theirs[-1], []
         yield from sweeps(split, best, *IMPLICIT[split.name][-1])
-        if split.name == "movielens-small":
-            theirs.append(peer("run_lightfm.py", split, "LightFM WARP", LIGHTFM | {"random_state": 0}))
         for fit in theirs:
             yield Row(f"{split.name}, {fit.label}", fit.seconds, note=f"{metric} {fit.quality:.4f}; not fieldwise")
         for effort in ("low", "normal"):
@@ -128,6 +126,14 @@ def quality() -> Iterator[Row]:
             yield Row(f"{split.name}, effort {effort}", seconds, best.label, best.seconds, note=note)
         fits[f"{split.name}: {metric}"] = theirs + ours
     draw(fits)
+
+
+def lightfm() -> Iterator[Row]:
+    if DATA.is_dir():
+        split = interactions.real("movielens-small", "NDCG", 10)
+        fits = [peer("run_lightfm.py", split, "", LIGHTFM | {"random_state": seed}) for seed in range(3)]
+        seconds, ndcg = np.mean([(fit.seconds, fit.quality) for fit in fits], 0)
+        yield Row(f"{split.name}, LightFM WARP", seconds, note=f"NDCG@10 {ndcg:.4f}, over 3 seeds; not fieldwise")
 
 
 def tune() -> Iterator[Row]:
@@ -169,10 +175,10 @@ def memory() -> Iterator[Row]:
         yield Row(f"Peak memory, generated, {scale} times gowalla's size", process.peak_bytes / 1e6, unit="MB")
 
 
-PARTS = {part.__name__: part for part in (quality, new_items, memory, tune)}
+PARTS = {part.__name__: part for part in (quality, lightfm, new_items, memory, tune)}
 
 
-def measure(names: tuple[str, ...] = ("quality", "new_items", "memory")) -> Iterator[Row]:
+def measure(names: tuple[str, ...] = ("quality", "lightfm", "new_items", "memory")) -> Iterator[Row]:
     with threadpool_limits(1):
         for name in names:
             yield from PARTS[name]()

@@ -26,7 +26,7 @@ from fieldwise.training.data.passes import Passes
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.scaling import Scaling
 from fieldwise.training.data.splits import is_worth_refitting
-from fieldwise.training.loop import as_shown, metrics_in
+from fieldwise.training.loop import Run, as_shown, metrics_in
 from fieldwise.training.monitor import Monitor
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings, Stream
@@ -56,6 +56,8 @@ def as_at_prediction(rows: Rows, encoder: Encoder) -> Rows:
 
 
 class Backend:
+    finished_run: Run | None = None  # of the choice's settings, if the search kept one that can be the model
+
     def __init__(self, progress: Progress = QUIET) -> None:
         self.progress, self.passes = progress, Passes(progress)
 

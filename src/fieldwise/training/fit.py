@@ -138,7 +138,7 @@ def _train(problem: Problem, settings: Resolved, choice: Choice, backend: Backen
             settings.max_epochs, progress, checkpoint, "first", callbacks=progress.callbacks
         )
 
-    first, run = choice.first_run, None
+    first, run = choice.first_run, backend.finished_run
     if choice.checks:
         finalist = best_on_all_rows(settings, choice.checks, new_run, progress, checkpoint)
         settings, first, run = finalist.settings, finalist.outcome, finalist.run

@@ -20,11 +20,11 @@ from fieldwise.training.solvers.base import Solver
 _WORTHWHILE = 1e-4  # a smaller relative gain does not renew the patience
 
 
-def has_stalled(losses: list[float], patience: int) -> bool:
+def has_stalled(losses: list[float], patience: int, least_gain: float = 0.0) -> bool:
     if len(losses) <= patience:
         return False
     before = min(losses[:-patience])
-    return min(losses[-patience:]) > before - _WORTHWHILE * abs(before)
+    return min(losses[-patience:]) > before - max(_WORTHWHILE * abs(before), least_gain)
 
 
 def as_shown(record: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +73,10 @@ class Run:
 
     @property
     def has_stalled(self) -> bool:
-        return self.stops_early and has_stalled([record["valid_loss"] for record in self.history], self.patience or 0)
+        if not self.stops_early:
+            return False
+        losses = [record["valid_loss"] for record in self.history]
+        return has_stalled(losses, self.patience or 0, self.solver.least_gain(losses))
 
     def step(self, progress: Progress = QUIET, first_epoch: int = 1) -> None:
         solver, number = self.solver, first_epoch + len(self.history)

@@ -19,7 +19,7 @@ from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.ranking.losses import MASKED, SOFTMAX, pairwise, softmax
 from fieldwise.kernels.ranking.products import product
 from fieldwise.kernels.ranking.top_k import holds
-from fieldwise.kernels.ranking.vectors import LANES, add_scaled, clear, copy_scaled, dot
+from fieldwise.kernels.ranking.vectors import LANES, add_scaled, clear, copy_scaled, dot, transpose
 from fieldwise.kernels.sgd.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR, step_size
 from fieldwise.kernels.simd import address, load, prefetch, store, zeros
 from fieldwise.kernels.team import barrier
@@ -155,9 +155,9 @@ def _gather_negatives(
         if loss == SOFTMAX:
             biases[m] -= samples.log_chances[sample[m] % n_items]
     for first in range(span[0], span[1], LANES):
-        for factor in range(factors.shape[1]):
-            for m in range(LANES):
-                address(work.columns, factor)[first + m] = address(sums, first + m)[factor]
+        for factor in range(0, factors.shape[1], LANES):
+            square, out = address(address(sums, first), factor), address(address(work.columns, factor), first)
+            transpose(square, sums.strides[0] // sums.itemsize, out, work.columns.strides[0] // sums.itemsize)
 
 
 @inline

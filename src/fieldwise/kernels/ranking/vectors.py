@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fieldwise.kernels.jit import inline
-from fieldwise.kernels.simd import VectorType, address, load, parts_of, shuffle, store, total, zeros
+from fieldwise.kernels.memory import aligned_zeros
+from fieldwise.kernels.simd import VectorType, address, load, parts_of, places_of, shuffle, store, total, zeros
 
 LANES = 16  # floats in a cache line, and in the widest register
 
@@ -16,6 +18,11 @@ LANES = 16  # floats in a cache line, and in the widest register
 def padded(n: int) -> int:
     """Rounds a length up to a positive multiple of LANES."""
     return max(-(-n // LANES), 1) * LANES
+
+
+def spaced_zeros(n_rows: int, width: int) -> np.ndarray:
+    """Makes zeros with a gap after each row, since rows of 2ⁿ floats would collide in the cache."""
+    return aligned_zeros(n_rows, width + LANES)[:, :width]
 
 
 def _larger(builder: Any, left: Any, right: Any) -> Any:
@@ -62,6 +69,26 @@ def outer(_: Any, scalars: Any, vector: Any) -> Any:
         return cgutils.pack_array(builder, rows)
 
     return VectorType(LANES * LANES)(scalars, vector), build
+
+
+@intrinsic
+def transpose(_: Any, source: Any, source_step: Any, out: Any, out_step: Any) -> Any:
+    """Copies a LANES × LANES matrix transposed. Taking the even lanes and then the odd ones, four times, does that."""
+    vector = VectorType(LANES)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def places(start: Any, step: Any) -> list[Any]:
+            pointers = (builder.gep(start, [builder.mul(step, step.type(row))]) for row in range(LANES))
+            return [places_of(builder, pointer, vector)[0] for pointer in pointers]
+
+        rows = [builder.load(place, align=4) for place in places(args[0], args[1])]
+        for _ in range(LANES.bit_length() - 1):
+            pairs = list(zip(rows[::2], rows[1::2], strict=True))
+            rows = [shuffle(builder, *pair, range(parity, 2 * LANES, 2)) for parity in (0, 1) for pair in pairs]
+        for row, place in zip(rows, places(args[2], args[3]), strict=True):
+            builder.store(row, place, align=4)
+
+    return types.void(source, types.int64, out, types.int64), build
 
 
 @inline

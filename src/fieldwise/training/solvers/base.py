@@ -192,6 +192,10 @@ class Solver(ABC):
     @abstractmethod
     def restore(self, state: dict[str, Any]) -> None: ...
 
+    def least_gain(self, losses: list[float]) -> float:
+        """Gives the fall in validation loss, after `losses`, that is worth `patience` more epochs, if not any is."""
+        return 0.0
+
     def score(self, rows: Rows) -> np.ndarray:
         """The current scores, of shape (draws, rows), or for several classes (classes, rows)."""
         return self.scorer().score(rows, self.settings.n_threads)

@@ -2,9 +2,10 @@ import numpy as np
 import polars as pl
 import pytest
 from ranking_support import IDS, same_bits, tastes
+from sklearn.base import clone
 
 import fieldwise as fw
-from fieldwise.training.solvers.ranking import search
+from fieldwise.training.solvers.ranking import search, validation
 from fieldwise.training.solvers.ranking.validation import Validation
 
 
@@ -68,13 +69,24 @@ def test_the_choice_has_the_same_bits_on_any_threads_and_can_be_given_back(effor
 def test_on_many_rows_probes_choose_the_factors_and_spare_a_hopeless_solver(
     landscape, monkeypatch, ials, solver, n_factors
 ):
-    monkeypatch.setattr(search, "_FEW_ROWS", 0)
+    monkeypatch.setattr(search, "MANY_ROWS", 0)
     monkeypatch.setattr(search.SampledSolver, "ndcg", lambda self, _: 0.5 - 5 / self.settings.n_factors)
     tried = landscape(lambda settings: ials if settings.solver == "ials" else 0.5)
     chosen = fw.FMRanker(**IDS, max_epochs=2).fit(tastes(500)).best_params_
     assert (chosen["solver"], chosen["n_factors"]) == (solver, n_factors)
     whole_runs = [settings.n_factors for settings in tried if settings.solver == "adagrad"]
-    assert whole_runs == ([128, 128] if solver == "adagrad" else [])
+    assert whole_runs == ([128, 128, 128] if solver == "adagrad" else [])
+
+
+def test_with_many_users_few_rows_are_held_out_and_the_searchs_run_is_the_model(monkeypatch, tmp_path):
+    monkeypatch.setattr(validation, "_MOST_LISTS", 20)
+    monkeypatch.setattr(search, "MANY_ROWS", 0)
+    ranker = fw.FMRanker(8, **IDS, solver="adagrad", max_epochs=12)
+    model = clone(ranker).fit(tastes())
+    assert not model._model.summary["refitted"] and 20 <= model._model.summary["n_valid_rows"] <= 60
+    # A callback makes the fit repeat the run that the search made.
+    assert same_bits(clone(ranker).fit(tastes(), callbacks=[lambda record: None]), model)
+    assert model.recommend().join(tastes(), ["user", "item"]).is_empty()
 
 
 def test_rows_with_a_time_are_validated_on_each_users_latest(monkeypatch):

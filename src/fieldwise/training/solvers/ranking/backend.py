@@ -26,11 +26,14 @@ from fieldwise.training.data.splits import Split
 from fieldwise.training.settings import Settings, Stream
 from fieldwise.training.solvers.ranking import search
 from fieldwise.training.solvers.ranking.choices import Positives
+from fieldwise.training.solvers.ranking.holdout import UserSplit, time_column
 from fieldwise.training.solvers.ranking.ials import obstacle
-from fieldwise.training.solvers.ranking.latest import LatestOfEachUser, time_column
 from fieldwise.training.solvers.ranking.problem import RankingProblem, encode
 from fieldwise.training.solvers.ranking.sides import FIRST_CONTEXT, Sides
+from fieldwise.training.solvers.ranking.validation import lists_per_trial
 from fieldwise.training.tuning.choice import Choice
+
+_SHARE_TO_DO_WITHOUT = 0.02  # of rows held out at random: they cost about 1% of NDCG, and a second fit half the time
 
 
 def _positives(data: Labelled, settings: Settings) -> Positives:
@@ -86,15 +89,12 @@ class RankingBackend(Backend):
         if table.target not in data.given.names:
             target = replace(target, name=interactions.items.name)
 
-        def encoded(rows: Positives, split: Split | LatestOfEachUser | None = None) -> tuple[Dataset, Dataset]:
+        def encoded(rows: Positives, split: Split | UserSplit | None = None) -> tuple[Dataset, Dataset]:
             progress.stage("Encoding", n_rows)
             return encode(sides, rows, store, split, settings, progress)
 
-        if split and not split.columns and (time := time_column(sides)):
-            progress.note(f"Validating on each user's latest rows, by {quoted(time)}.")
-            train, held_out = encoded(table, LatestOfEachUser(table, sides, time, settings))
-        else:
-            train, held_out = encoded(table, split)
+        is_open = split is not None and not split.columns
+        train, held_out = encoded(table, (is_open and self._by_user(table, sides, settings)) or split)
         if valid is not None:
             held_out = encoded(_positives(valid, settings))[0]
         problem = RankingProblem(
@@ -116,6 +116,18 @@ class RankingBackend(Backend):
             warn(f"The split by {quoted(split.columns[0])} leaves nothing to validate on, so it is not made.")
         return problem.unsplit() if split else replace(problem, valid=None)
 
+    def _by_user(self, table: Positives, sides: Sides, settings: Settings) -> UserSplit | None:
+        """Gives a split by user where there is a time, or there are more users than validation makes lists for."""
+        time, interactions = time_column(sides), sides.interactions
+        if not time and len(interactions.users) <= lists_per_trial(len(interactions.items)):
+            return None
+        split = UserSplit(table, sides, time, settings)
+        if not split.is_held.any():  # as when no user has two rows
+            return None
+        if time:
+            self.progress.note(f"Validating on each user's latest rows, by {quoted(time)}.")
+        return split
+
     def read_more(
         self, model: Model, encoder: Encoder, data: Labelled, settings: Settings, store: Store, forget_after: int | None
     ) -> RankingProblem:
@@ -133,14 +145,19 @@ class RankingBackend(Backend):
         assert isinstance(problem, RankingProblem)
         if given.solver == "ials":
             _check_columns_for_ials(problem.sides)
-        choice = search.choose(problem, given, checkpoint, self.progress)
+        choice, run = search.choose(problem, given, checkpoint, self.progress)
+        if run and not (problem.is_split and self.needs_held_out_rows(problem, run.solver.settings)):
+            self.finished_run = run
         if choice.values.get("solver") == "ials" != given.solver and problem.sides.has_context:
             self.progress.note('iALS did best, so the context has no effect. To use it, give solver="adagrad".')
         return choice
 
     def needs_held_out_rows(self, problem: Problem, settings: Settings) -> bool:
         """A pair that is held out is not merely missed: it is learnt as one that the user did not choose."""
-        return True
+        assert isinstance(problem, RankingProblem) and problem.valid
+        is_chosen = settings.validation_time or settings.validation_group or time_column(problem.sides)
+        are_few = problem.valid.n_rows <= _SHARE_TO_DO_WITHOUT * problem.train.n_rows
+        return settings.solver == "ials" or settings.effort == "high" or bool(is_chosen) or not are_few
 
     def quality(self, problem: Problem, best: dict[str, Any]) -> dict[str, Any]:
         assert isinstance(problem, RankingProblem)

@@ -70,6 +70,14 @@ class Choices:
         hashes = np.diff(running[rows.offsets]) + _mixed(~self.users.astype(np.uint64))
         return np.unique(hashes, return_inverse=True)[1]
 
+    @cached_property
+    def in_order_of_query(self) -> Choices:
+        """The same rows, with those of one query together, which makes a group of them quick to read."""
+        order = np.argsort(self.query_keys, kind="stable")
+        rows = self.take(order)
+        vars(rows)["query_keys"] = self.query_keys[order]
+        return rows
+
     def packed(self) -> Examples:
         """Appends each row's user and item as entries, since a store's targets are too coarse for ids."""
         rows = side_by_side([(part, 0, 0) for part in (self.queries, Rows.of(self.users), Rows.of(self.items))])

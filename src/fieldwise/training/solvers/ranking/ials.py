@@ -46,7 +46,7 @@ def saved_pair_weights(optimizer: dict[str, Any], n_pairs: int) -> np.ndarray:
 
 def obstacle(sides: Sides) -> str | None:
     """Says why iALS cannot fit these columns, if it cannot."""
-    for role, rows, id_fields in (("user", sides.users, sides.user_ids), ("item", sides.catalogue, sides.item_ids)):
+    for role, (rows, id_fields) in zip(("user", "item"), sides.ids(), strict=True):
         features = rows.features[rows.fields == id_fields.argmax()]
         if not id_fields.any() or len(np.unique(features)) < len(rows):
             return f"iALS needs a vector for each {role}. Do not ignore or hash that column, or give it a min_count."

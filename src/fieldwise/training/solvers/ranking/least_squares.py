@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,13 @@ import numpy as np
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.ranking import ials
 from fieldwise.kernels.ranking.products import multiply
-from fieldwise.kernels.ranking.vectors import LANES, padded
+from fieldwise.kernels.ranking.vectors import LANES, padded, spaced_zeros
 from fieldwise.kernels.team import run_each
 from fieldwise.rows import Rows, offsets_of
 
 _ROWS_PER_GRAM = 4096  # float32 sums of this many terms keep about five digits; these are then added in float64
 _GRAMS_AT_A_TIME = 32  # which bounds the memory of those not yet added
-_WORK_PER_CALL = 2**19  # pairs: enough to reuse a block of the other side, and few enough for Ctrl-C to be heard
+_WORK_PER_CALL = 2**21  # pairs: enough to reuse a block of the other side, and few enough for Ctrl-C to be heard
 _ROW_WORK = 24  # a row's own solve takes as long as this many pairs
 
 
@@ -35,12 +36,6 @@ def gram_of(vectors: np.ndarray, n_threads: int = 1) -> np.ndarray:
     for start in range(0, len(firsts), _GRAMS_AT_A_TIME):
         upper = sum(run_each(of_rows, firsts[start : start + _GRAMS_AT_A_TIME], n_threads), upper)
     return np.triu(upper) + np.triu(upper, 1).T
-
-
-def _in_blocks(vectors: np.ndarray) -> np.ndarray:
-    blocks = aligned_zeros(vectors.shape[1] // LANES, len(vectors), LANES)
-    ials.split_into_blocks(vectors, blocks)
-    return blocks
 
 
 def penalties_of(masses: Any, mean_mass: float, l2: float, exponent: float) -> Any:
@@ -71,6 +66,17 @@ class Side:
         some.vectors[: len(rows)] = self.vectors[rows]
         return some
 
+    @cached_property
+    def _blocks(self) -> np.ndarray:
+        return aligned_zeros(self.vectors.shape[1] // LANES, len(self.vectors), LANES)
+
+    def _held_fixed(self, gram: np.ndarray) -> ials.OtherSide:
+        ials.split_into_blocks(self.vectors, self._blocks)
+        spaced = spaced_zeros(*gram.shape)
+        spaced[:] = gram
+        squares = np.stack([spaced[at : at + LANES, at : at + LANES] for at in range(0, len(gram), LANES)])
+        return ials.OtherSide(self._blocks, spaced, squares)
+
     def _spans(self, n_threads: int) -> list[tuple[int, int]]:
         """Cuts the rows into runs of about equal work, the same number for each thread."""
         work = offsets_of(np.diff(self.pairs.offsets[::LANES]) + LANES * _ROW_WORK)
@@ -81,15 +87,14 @@ class Side:
     def solve(self, other: Side, gram: np.ndarray, n_passes: int, n_threads: int) -> np.ndarray:
         """Steps every block of every row against `other`, whose Gramian is `gram`. Returns each pair's new score."""
         self.pairs.check(len(other.vectors), 1)
-        blocks, gram_blocks = _in_blocks(other.vectors), _in_blocks(gram.astype(np.float32))
+        fixed = other._held_fixed(gram)
         scores = np.empty(len(self.pairs.features), np.float32)
 
         def update(span: tuple[int, int]) -> None:
             start, stop = span
             pairs = ials.Pairs(self.pairs.offsets[start : stop + 1], self.pairs.features, self.pairs.values, scores)
-            scratch = aligned_zeros(LANES + 3, LANES, LANES)
             vectors, penalties = self.vectors[start:stop], self.penalties[start:stop]
-            ials.update_rows(pairs, vectors, penalties, blocks, gram_blocks, n_passes, scratch)
+            ials.update_rows(pairs, vectors, penalties, fixed, n_passes, ials.scratch_for(stop - start))
 
         run_each(update, self._spans(n_threads), n_threads)
         return scores

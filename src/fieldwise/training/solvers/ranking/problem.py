@@ -17,7 +17,7 @@ from fieldwise.training.data.splits import Split
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings, Stream
 from fieldwise.training.solvers.ranking.choices import Choices, Positives
-from fieldwise.training.solvers.ranking.latest import LatestOfEachUser
+from fieldwise.training.solvers.ranking.holdout import UserSplit
 from fieldwise.training.solvers.ranking.sides import Sides, side_of
 from fieldwise.training.solvers.ranking.validation import Validation, measure_of
 
@@ -26,7 +26,7 @@ def encode(
     sides: Sides,
     table: Positives,
     store: Store,
-    split: Split | LatestOfEachUser | None,
+    split: Split | UserSplit | None,
     settings: Settings,
     progress: Progress,
 ) -> tuple[Dataset, Dataset]:

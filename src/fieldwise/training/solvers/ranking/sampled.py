@@ -12,7 +12,7 @@ from fieldwise.kernels import hashing
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.ranking import losses, sampled
 from fieldwise.kernels.ranking.sampled import Gradients, Samples, Sets, Step, Vectors, Workspace
-from fieldwise.kernels.ranking.vectors import LANES, padded
+from fieldwise.kernels.ranking.vectors import LANES, padded, spaced_zeros
 from fieldwise.kernels.sgd.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR
 from fieldwise.kernels.team import run_together
 from fieldwise.limits import require_memory
@@ -32,12 +32,14 @@ LOSSES = {"softmax": losses.SOFTMAX, "warp": losses.WARP, "bpr": losses.BPR}
 BATCH = 256  # queries; a batch's scores and vectors then stay in a core's cache
 _LARGEST_GROUP = 4  # on gowalla, 8 rows to a query saved less time than the further epochs took
 _FEWEST_STEPS = 64  # in an epoch: rows are not grouped so far that it has fewer
-_MANY_ROWS = 200_000  # with these, validation is steady enough to stop on sooner
+MANY_ROWS = 200_000  # from these on, epochs are dear, and validation is steady enough to stop on sooner
+_HASTY_GAIN = 0.01  # in NDCG, relative: the epochs that then each gain less would double the time, for about 1% in all
 _L2 = {"softmax": 0.6, "warp": 3.5, "bpr": 0.025}  # the best on movielens-small's training file
 _UNKNOWN_SHARE = 0.03  # of users and items that a step sees without their id: enough to train one vector
 _CONTEXT_BLANKING = (0.0, 0.5, 1.0, 1.0)  # a query draws one, as each context column's chance of being empty
 _NEWEST_SHARE = 0.2  # the least share of an epoch's parameters in their running average
 _FIRST_ACCUMULATOR, _FIRST_NORM = 0.01, 0.1  # small beside a first gradient and a trained vector
+_FIRST_ID_NORM = 1.0  # in a large fit, whose epochs wear the noise away, and would otherwise go on growing the vectors
 _BATCHES_PER_CALL = 128  # some 50 ms, after which Ctrl-C is heard
 _MOST_THREADS = 8  # with more, each would have too little to do between barriers
 _LARGEST_SANE = 1e3  # a factor or a mean loss beyond this means that training diverged
@@ -45,11 +47,6 @@ _LARGEST_SANE = 1e3  # a factor or a mean loss beyond this means that training d
 
 def _sets(rows: Rows) -> Sets:
     return Sets(rows.offsets, rows.features, rows.values)
-
-
-def _spaced_rows(n_rows: int, width: int) -> np.ndarray:
-    """Makes zeros with a gap after each row, since rows of 2ⁿ floats would collide in the cache."""
-    return aligned_zeros(n_rows, width + LANES)[:, :width]
 
 
 def group_size_for(problem: RankingProblem, settings: Settings) -> int:
@@ -81,13 +78,13 @@ class SampledSolver(RankingSolver):
         else:
             self._adopt(start)
         self.user_weights /= self.mean_weight
-        counts = self._count()
+        self.group_size, counts = group_size_for(problem, settings), self._count()
         self._draw((counts > 0) & (self.counts == 0))
         self.counts += counts
         self.scalars[:, DECAY] = settings.l2 * np.maximum(self.counts, 1e-3) ** (settings.l2_exponent - 1)
-        self.group_size = group_size_for(problem, settings)
         self.n_negatives = 256 if self.group_size > 2 else 128  # Groups leave time for more.
-        self.patience = 5 if problem.train.n_rows < _MANY_ROWS else 3
+        self._is_hasty = problem.train.n_rows >= MANY_ROWS and settings.effort != "high" and not settings.patience
+        self.patience = 2 if self._is_hasty else 5
         sizes = np.sqrt(problem.popularity) if loss_of(settings) == "softmax" else np.sign(problem.popularity)
         self.chances = chances_of(sizes, self.n_negatives)
         self._log_chances = np.log(np.where(self.chances > 0, self.chances, self.chances.max())).astype(np.float32)
@@ -113,18 +110,24 @@ class SampledSolver(RankingSolver):
             "max_epochs": 100 if problem.valid and settings.early_stopping else 20,
         }
 
+    def least_gain(self, losses: list[float]) -> float:
+        return _HASTY_GAIN * (1 - min(losses, default=1)) * self._is_hasty
+
+    def scale_penalty(self, factor: float) -> None:
+        self.scalars[:, DECAY] *= np.float32(factor)
+
     def _workspace(self) -> Workspace:
         k, n_negatives = self.factors.shape[1], self.n_negatives
 
         def vectors(n_rows: int, n_gradients: int) -> Vectors:
-            return Vectors(_spaced_rows(n_rows, k), _spaced_rows(n_gradients, k), aligned_zeros(n_rows))
+            return Vectors(spaced_zeros(n_rows, k), spaced_zeros(n_gradients, k), aligned_zeros(n_rows))
 
         return Workspace(
             queries=vectors(BATCH, BATCH),
             positives=vectors(BATCH * self.group_size, 2),
             negatives=vectors(n_negatives, n_negatives),
-            columns=_spaced_rows(k, n_negatives),
-            scores=_spaced_rows(BATCH, n_negatives),
+            columns=spaced_zeros(k, n_negatives),
+            scores=spaced_zeros(BATCH, n_negatives),
             slots=np.zeros(self.n_items, np.int32),
             lines=np.full(self.n_features, -1, np.int32),
         )
@@ -146,6 +149,9 @@ class SampledSolver(RankingSolver):
         """New features get small random vectors, and new items' ids start part of the way to their popularity."""
         k, seed = self.settings.n_factors, np.uint64(self.settings.random_state)
         hashing.draw_factors(np.flatnonzero(is_new), seed, _FIRST_NORM / np.sqrt(max(k, 1)), k, self.factors[:, None])
+        if self.group_size > 1 and self.problem.moved is None:
+            id_features = [rows.features[fields[rows.fields]] for rows, fields in self.sides.ids()]
+            self.factors[np.unique(np.concatenate(id_features))] *= np.float32(_FIRST_ID_NORM / _FIRST_NORM)
         items = self.sides.catalogue
         ids = items.where(self.sides.item_ids[items.fields] & is_new[items.features])
         self.scalars[ids.features, WEIGHT] = 0.5 * np.log1p(self.problem.popularity[ids.row_of_entries()])
@@ -195,6 +201,8 @@ class SampledSolver(RankingSolver):
     def epoch(self, number: int, progress: Progress) -> float:
         rng, loss, weight = self.settings.random(Stream.EPOCH, number), 0.0, 0.0
         for chunk in self.problem.chunks(rng):
+            if self.group_size > 1:
+                chunk = chunk.in_order_of_query
             order, firsts, sizes = draw_groups(chunk.query_keys, self.group_size, rng)
             negatives = draw_negatives(self.chances, -(-len(firsts) // BATCH), self.n_negatives, rng)
             for batch in range(0, len(negatives), _BATCHES_PER_CALL):

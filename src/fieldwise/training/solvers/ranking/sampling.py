@@ -54,10 +54,13 @@ class Groups:
 
 
 def draw_groups(keys: np.ndarray, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Deals rows of equal keys at random into groups of at most `size`. Gives the arguments of `Groups.of`."""
+    """Deals rows of equal keys at random into groups of at most `size`, for `Groups.of`. Keys count from 0."""
     if size == 1:
         return rng.permutation(len(keys)), np.arange(len(keys)), np.ones(len(keys), int)
-    order, counts = np.argsort(keys + rng.random(len(keys))), np.bincount(keys)
+    # Sorting the key, random bits and the row as one number is several times quicker than an argsort.
+    bits, counts = len(keys).bit_length(), np.bincount(keys)
+    noise = rng.integers(1 << (63 - 2 * bits), size=len(keys))
+    order = np.sort(keys << (63 - bits) | noise << bits | np.arange(len(keys))) & ((1 << bits) - 1)
     n_groups = -(-counts // size)
     key = np.repeat(np.arange(len(counts)), n_groups)
     nth = ranges(np.zeros_like(n_groups), n_groups)

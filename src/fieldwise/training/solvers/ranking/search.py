@@ -8,28 +8,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
+from fieldwise.models.factorization import Factorization
 from fieldwise.training import registry
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.loop import Run
-from fieldwise.training.progress import QUIET, Progress
+from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings
 from fieldwise.training.solvers.ranking.base import loss_of
 from fieldwise.training.solvers.ranking.ials import IALSSolver, obstacle, rounded
 from fieldwise.training.solvers.ranking.problem import RankingProblem
-from fieldwise.training.solvers.ranking.sampled import SampledSolver
-from fieldwise.training.solvers.ranking.validation import MOST_LISTS
+from fieldwise.training.solvers.ranking.sampled import MANY_ROWS, SampledSolver
+from fieldwise.training.solvers.ranking.validation import lists_per_trial
 from fieldwise.training.tuning.choice import Choice
 
 _TRIAL_SWEEPS = 5  # bring iALS within about 1% of where it ends
-_PROBE_EPOCHS = 6  # after which the sampled solver gains less than it did in the last half of them, or little more
+_PROBE_EPOCHS = 4  # after which the sampled solver gains about twice what it did in the last two
+_LOOSE_EPOCHS = 2  # with half the penalty: enough for an underfitted model to show it
 _LEAST_EARLY_GAIN = 0.03  # for twice the factors in a probe; about half of such a lead is left at the end
-_EARLY_EPOCH = 10  # a sampled model that is at its best by then overfits
-_FEW_ROWS = 200_000  # a trial on these takes a second or two, so more are made
+_EARLY_EPOCH = 8  # a sampled model that is at its best by then overfits
 _FEWEST_FACTORS = 16  # the kernels take no less time with fewer
 # What a search may add to a solver's first NDCG. iALS gains much from more factors.
-_HEADROOM = {"ials": 1.2, "adagrad": 1.05}
+_HEADROOM = {"ials": 1.25, "adagrad": 1.05}
 # The relative gain for which the search moves. The sampled solver's trials are the noisier, and the dearer.
 _LEAST_GAIN = {"ials": 0.003, "adagrad": 0.01}
 
@@ -60,6 +61,7 @@ class _Trial:
     settings: Resolved
     ndcg: float
     run: dict[str, Any] | None = None  # its outcome, if it was validated after each epoch as a fit is
+    wants_less_penalty: bool = False
 
 
 _Move = Callable[[Resolved], dict[str, Any]]  # gives the changes of one step
@@ -110,15 +112,21 @@ def _spelled(settings: Resolved) -> str:
 class _Search:
     def __init__(self, problem: RankingProblem, given: Settings, checkpoint: Checkpoint, progress: Progress) -> None:
         self.problem, self.given, self.checkpoint, self.progress = problem, given, checkpoint, progress
-        is_small = problem.train.n_rows < _FEW_ROWS
+        assert problem.validation
+        self.validation, self._n_lists = problem.validation, lists_per_trial(len(problem.popularity))
+        is_small = problem.train.n_rows < MANY_ROWS
         self.is_thorough = given.effort == "high" or (is_small and given.effort == "normal")
+        self.runs: dict[str, Run] = {}  # of the best sampled trial and the newest, either of which may be the model
         self._probes: dict[str, Run] = {}  # one of which the sampled solver's first trial goes on with
 
     def start(self, solver: str) -> Resolved:
         return registry.resolved(self.problem, replace(self.given, solver=solver))
 
     def has_choices(self, solver: str) -> bool:
-        return any(getattr(self.given, name) == AUTO for name in _PLANS[solver, self.given.effort].names)
+        return any(self._searches(solver, name) for name in _PLANS[solver, self.given.effort].names)
+
+    def _searches(self, solver: str, name: str) -> bool:
+        return name in _PLANS[solver, self.given.effort].names and getattr(self.given, name) == AUTO
 
     def trial(self, settings: Resolved) -> _Trial:
         stage = _spelled(settings)
@@ -138,7 +146,7 @@ class _Search:
         self.progress.stage("Trying iALS", n_sweeps * self.problem.train.n_rows)
         for number in range(1, n_sweeps + 1):
             solver.epoch(number, self.progress)
-        return {"ndcg": solver.ndcg(MOST_LISTS)}
+        return {"ndcg": solver.ndcg(self._n_lists)}
 
     def _sampled_run(self, settings: Resolved) -> Run:
         self.progress.settings(settings.reported())
@@ -147,10 +155,22 @@ class _Search:
     def _stepped(self, settings: Resolved, stage: str) -> dict[str, Any]:
         run = self._probes.get(stage) or self._sampled_run(settings)
         self._probes.clear()
+        self.runs[stage] = run
         run.finish(settings.max_epochs, self.progress, self.checkpoint, stage)
-        assert self.problem.validation
-        ndcg = self.problem.validation.ndcg(run.scorer(), MOST_LISTS, settings.n_threads)  # type: ignore[arg-type]
-        return {"ndcg": ndcg, "run": run.outcome()}
+        ndcg = self.validation.ndcg(cast(Factorization, run.scorer()), self._n_lists, settings.n_threads)
+        result = {"ndcg": ndcg, "run": run.outcome()}
+        if not self.is_thorough and self._searches("adagrad", "l2") and run.best["epoch"] > _EARLY_EPOCH:
+            result["wants_less_penalty"] = self._loosened(run) > ndcg * (1 + 2 * _LEAST_GAIN["adagrad"])
+        return result
+
+    def _loosened(self, run: Run) -> float:
+        """Gives the NDCG after a few more epochs with half the penalty, which spares a whole trial if it is no gain."""
+        solver = SampledSolver(self.problem, run.solver.settings)
+        solver.restore(run.solver.state())
+        solver.scale_penalty(0.5)
+        for number in range(len(run.history) + 1, len(run.history) + 1 + _LOOSE_EPOCHS):
+            solver.epoch(number, self.progress)
+        return solver.ndcg(self._n_lists)
 
     def _probed(self, settings: Resolved) -> dict[str, float]:
         """Gives the sampled solver's "ndcg" after its first epochs, and a hopeful "forecast" of its last."""
@@ -159,9 +179,8 @@ class _Search:
             run = self._probes[_spelled(settings)] = self._sampled_run(settings)
             run.finish(min(settings.max_epochs, _PROBE_EPOCHS), self.progress, Checkpoint(), "probe")
             recent_gain = run.history[(len(run.history) - 1) // 2]["valid_loss"] - run.history[-1]["valid_loss"]
-            assert isinstance(run.solver, SampledSolver)
-            ndcg = run.solver.ndcg(MOST_LISTS)
-            return {"ndcg": ndcg, "forecast": ndcg + max(recent_gain, 0)}
+            ndcg = cast(SampledSolver, run.solver).ndcg(self._n_lists)
+            return {"ndcg": ndcg, "forecast": ndcg + 2 * max(recent_gain, 0)}
 
         return self.checkpoint.once(f"probe of {_spelled(settings)}", measure)
 
@@ -180,14 +199,16 @@ class _Search:
 
     def _moves(self, best: _Trial, name: str) -> list[_Move]:
         solver = best.settings.solver
-        if getattr(self.given, name) != AUTO or (name == "n_factors" and self._probes_for_factors(solver)):
+        if not self._searches(solver, name) or (name == "n_factors" and self._probes_for_factors(solver)):
             return []
         if best.run is None:
             return _IALS_MOVES[name]
-        moves = _SAMPLED_MOVES[name]
-        if name == "l2" and best.run["best"]["epoch"] <= _EARLY_EPOCH:
-            moves = moves[::-1]
-        return moves if self.is_thorough else moves[:1]
+        if name != "l2":
+            return _SAMPLED_MOVES[name]
+        (less, more), overfits = _SAMPLED_MOVES[name], best.run["best"]["epoch"] <= _EARLY_EPOCH
+        if self.is_thorough:
+            return [more, less] if overfits else [less, more]
+        return [more, less] if overfits else [less] * best.wants_less_penalty
 
     def tuned(self, best: _Trial) -> _Trial:
         """Takes each setting in turn the first way that pays, and then on in that way."""
@@ -206,9 +227,12 @@ class _Search:
             if not _FEWEST_FACTORS <= changes.get("n_factors", _FEWEST_FACTORS) <= plan.most_factors:
                 break
             trial = self.trial(replace(best.settings, **changes))
-            if not trial.ndcg > best.ndcg * (1 + _LEAST_GAIN[trial.settings.solver]):
+            is_better = trial.ndcg > best.ndcg * (1 + _LEAST_GAIN[trial.settings.solver])
+            best = trial if is_better else best
+            if best.run:
+                self.runs = {stage: run for stage, run in self.runs.items() if stage == _spelled(best.settings)}
+            if not is_better:
                 break
-            best = trial
         return best
 
     def _tuned_if_hopeful(self, trial: _Trial, other_ndcg: float) -> _Trial:
@@ -230,15 +254,17 @@ class _Search:
         return ials if ials.ndcg > sampled.ndcg else sampled
 
 
-def choose(problem: RankingProblem, given: Settings, checkpoint: Checkpoint, progress: Progress = QUIET) -> Choice:
-    """With no held-out rows, or nothing left open, the solver's defaults stand."""
+def choose(
+    problem: RankingProblem, given: Settings, checkpoint: Checkpoint, progress: Progress
+) -> tuple[Choice, Run | None]:
+    """Gives the choice, and its run if that is at hand. With no held-out rows or nothing open, defaults stand."""
     if not problem.validation:
-        return Choice({})
+        return Choice({}), None
     solvers, search = solvers_for(problem, given), _Search(problem, given, checkpoint, progress)
     if len(solvers) > 1:
         best = search.race()
     elif search.has_choices(solvers[0]):
         best = search.tuned(search.first_trial(solvers[0]))
     else:
-        return Choice({})
-    return Choice(best.settings.reported(), first_run=best.run)
+        return Choice({}), None
+    return Choice(best.settings.reported(), first_run=best.run), search.runs.get(_spelled(best.settings))

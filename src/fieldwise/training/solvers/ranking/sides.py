@@ -101,6 +101,10 @@ class Sides:
         fields = self.query_fields & (self.groups < FIRST_CONTEXT) & ~self.history_fields
         return side_of(self.encoder, batch, fields, self._n_threads)
 
+    def ids(self) -> list[tuple[Rows, np.ndarray]]:
+        """Gives the users and then the items, each with the fields of their ids."""
+        return [(self.users, self.user_ids), (self.catalogue, self.item_ids)]
+
     def blanked(self, queries: Rows, is_blank: np.ndarray) -> Rows:
         """Gives `queries` as if the groups of fields that `is_blank[row, group]` picks came from empty cells."""
         blanks = self.blank.take(np.zeros(len(queries), int))

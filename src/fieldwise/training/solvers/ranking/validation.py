@@ -22,7 +22,7 @@ from fieldwise.training.solvers.ranking.lists import best_items, list_metrics
 from fieldwise.training.solvers.ranking.sides import Sides, summed
 
 TOP = 50  # longer than a usual list, so that chance moves its NDCG less
-MOST_LISTS = 8000  # two models' NDCGs on these differ by chance by about 0.5%
+_MOST_LISTS = 8000  # two models' NDCGs on these differ by chance by about 0.5%
 _FEWEST_LISTS = 2000  # are enough to follow one run, whose epochs err alike
 _SCORES_PER_EPOCH = 30_000_000  # take less time than an epoch on a million rows
 _QUERIES, _ITEMS = 256, 320  # a block's scores stay in the cache; rows of 2ⁿ floats would collide there
@@ -34,6 +34,14 @@ def measure_of(eval_metric: Any) -> tuple[str, int]:
         raise FieldwiseError("A ranker's eval_metric is a name, such as 'recall@20', and cannot be a function.")
     name, depth = name_and_depth(eval_metric or "ndcg", ("ndcg", "recall", "mrr", "hit_rate"))
     return name, depth or TOP
+
+
+def _lists_per_epoch(n_items: int) -> int:
+    return int(np.clip(_SCORES_PER_EPOCH // n_items, _FEWEST_LISTS, _MOST_LISTS))
+
+
+def lists_per_trial(n_items: int) -> int:
+    return min(2 * _lists_per_epoch(n_items), _MOST_LISTS)
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class Validation:
 
     @property
     def lists_per_epoch(self) -> int:
-        return int(np.clip(_SCORES_PER_EPOCH // len(self.popularity), _FEWEST_LISTS, MOST_LISTS))
+        return _lists_per_epoch(len(self.popularity))
 
     def ndcg(self, fm: Factorization, most_lists: int, n_threads: int) -> float:
         """Gives the mean over the kinds of list, each measured on its first `most_lists`."""

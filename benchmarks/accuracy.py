@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import WORK, run_peer
+from common import HERE, WORK, run_peer
 from sklearn.datasets import load_svmlight_file
 from sklearn.metrics import log_loss, mean_poisson_deviance, ndcg_score, root_mean_squared_error
 from tables import TABLES, Table
@@ -113,6 +113,8 @@ if __name__ == "__main__":
     parser.add_argument("--categorical", default="", help="a pattern for the names of columns that hold integer ids")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", fw.FieldwiseWarning)
+    for own in OURS.keys() & arguments.models:  # so that no figure includes imports or loading kernels
+        getattr(fw, f"{OURS[own]}Classifier")().fit(HERE.parent / "examples/data/clicks-test.csv", "clicked")
     print("| Table | Model | Metric | Test | Range | CPU |\n|---|---|---|---|---|---|")
     for table_name in arguments.tables:
         benchmark = Benchmark(table_name, arguments)

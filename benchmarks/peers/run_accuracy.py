@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -140,6 +141,7 @@ def xlearn_default():
     return np.loadtxt("accuracy.out")
 
 
+warnings.filterwarnings("ignore", "The argument 'eval_set' is deprecated")  # Older releases have no other.
 start = time.process_time()
 result = logistic() if name == "logistic" else xlearn_default() if name.startswith("xlearn") else boosted()
 np.savez("accuracy.npz", predictions=result, seconds=time.process_time() - start)

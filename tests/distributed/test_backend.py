@@ -154,3 +154,13 @@ def test_a_file_that_changes_before_a_replacement_reads_it(fit_on, remote, tmp_p
 
     with pytest.raises(fw.FieldwiseError, match="changed during the fit"):
         fit_on(remote(2, lose), path)
+
+
+def test_workers_notice_the_order_and_read_again_with_the_crosses_that_are_found(fit_on):
+    rng, row = np.random.default_rng(0), np.arange(3000)
+    ids = dict(zip("abc", rng.choice(["x", "y"], (3, 3000)), strict=True))
+    parity = sum(own == "x" for own in ids.values()) % 2
+    rows = pl.DataFrame(ids | {"day": row // 30, "y": parity + rng.normal(0, 0.3, 3000)})
+    with pytest.warns(fw.FieldwiseWarning, match="in order of 'day'"):
+        model = fit_on(2, rows, "y", l2="auto", linear_l2=1.0, dropout=0.0, early_stopping=True)
+    assert model.encoder.field_names == ["a", "b", "c", "a×b×c"] and model.summary["loss"] < 0.35

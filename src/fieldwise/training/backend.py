@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError, warn
+from fieldwise.errors import FieldwiseError
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
@@ -21,7 +21,7 @@ from fieldwise.training import registry
 from fieldwise.training.checkpoints import Checkpoint
 from fieldwise.training.data import interactions
 from fieldwise.training.data.dataset import Dataset, Examples, Store
-from fieldwise.training.data.order import Noticed, notice
+from fieldwise.training.data.order import Noticed, is_left_open, notice
 from fieldwise.training.data.passes import Passes
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.scaling import Scaling
@@ -87,18 +87,12 @@ class Backend:
         settings = interactions.with_id_columns(settings, data.given)
         encoder = self.plan(data, settings)
         encoder.left_out |= reasons or {}
-        is_unnamed = settings.validation == AUTO and not (
-            settings.is_forward or settings.validation_group or data.group
-        )
-        # The later updates of a stream will learn its new ids.
-        may_notice = is_searched and is_unnamed and not (valid or data.starts_a_stream)
-        noticed = self._announced(self.notice(encoder, data)) if may_notice else {}
+        noticed = {}
+        if is_searched and valid is None and is_left_open(settings, data):
+            noticed = self.notice(encoder, data).announced(self.progress)
         settings = replace(settings, **noticed)
-        if settings.recency not in (AUTO, 0) and (valid or not settings.is_forward):
-            raise FieldwiseError(
-                "recency needs rows in order of time, and holds out the latest. "
-                'Set validation_time or validation="last", and give no validation rows.'
-            )
+        if settings.recency not in (AUTO, 0) and not settings.is_forward:
+            raise FieldwiseError('recency needs rows in order of time. Set validation_time, or validation="last".')
         if group := settings.validation_group:
             encoder.leave_out(data.table.find(group) or group, "its groups are held out whole")
         # The search uses a split that is not random even where the fit then does not.
@@ -113,12 +107,6 @@ class Backend:
 
     def notice(self, encoder: Encoder, data: Labelled) -> Noticed:
         return notice(encoder, data)
-
-    def _announced(self, noticed: Noticed) -> dict[str, Any]:
-        """A change of split is a warning, so that a silent fit shows it too."""
-        if noticed.message:
-            (warn if noticed.values else self.progress.note)(noticed.message)
-        return noticed.values
 
     def read_more(
         self, model: Model, encoder: Encoder, data: Labelled, settings: Settings, store: Store, forget_after: int | None

@@ -1,5 +1,8 @@
 """Default fits on logs whose future is unlike their past."""
 
+import warnings
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 import pytest
@@ -96,3 +99,19 @@ def test_a_named_split_steers_the_search_without_early_stopping():
     at_random = np.abs(model.fit(rows, "y").coef_).mean()
     assert np.abs(model.set_params(validation_time="day").fit(rows, "y").coef_).mean() < at_random / 2
     assert len(model.history_) == 5 and "valid_loss" not in model.history_[0]
+
+
+def test_compare_measures_a_log_on_its_latest_rows():
+    with pytest.warns(fw.FieldwiseWarning, match="in order of 'at'"):
+        compared = fw.compare(PAST[:3000], "y", models=["linear"], effort="low")
+    assert compared.best.validation_time == "at"
+
+
+def test_the_command_line_says_what_it_did_and_its_configuration_repeats_it(cli):
+    warnings.simplefilter("always", fw.FieldwiseWarning)
+    PAST[:3000].write_csv("log.csv")
+    assert "--validation random" in cli("train", "log.csv", "--target", "y", "--effort", "low", "-o", "a.fw").err
+    assert "do not recur" in " ".join(cli("inspect", "a.fw").out.split())
+    Path("again.toml").write_text(cli("inspect", "a.fw", "--config").out, "utf-8")
+    cli("train", "log.csv", "--config", "again.toml", "-o", "b.fw")
+    assert cli("predict", "a.fw", "log.csv").out == cli("predict", "b.fw", "log.csv").out

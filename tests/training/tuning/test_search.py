@@ -148,3 +148,9 @@ def test_a_deep_model_compares_a_few_penalties(monkeypatch):
     rows = task_for(fw.FMClassifier(), 5200)
     model = fw.DeepFMClassifier(hidden_units=[4], batch_size=1024, learning_rate=0.01, n_jobs=1).fit(*rows)
     assert len(set(tried)) > 1 and model.best_params_["l2"] == tried[-1]
+
+
+def test_a_deep_model_can_start_from_a_default_fm_that_turned_out_linear():
+    linear = fw.FMClassifier(0, learning_rate=0.1, l2=1).fit(X, Y)
+    deep = fw.DeepFMClassifier(init=linear, hidden_units=[4], learning_rate=1e-9, max_epochs=1, early_stopping=False)
+    assert loss(deep.fit(X, Y)) == pytest.approx(loss(linear), rel=0.02)

@@ -17,16 +17,19 @@ from fieldwise.errors import FieldwiseError, listed
 from fieldwise.evaluation.comparison.split import split, target_of
 from fieldwise.evaluation.confidence import Estimate, estimates
 from fieldwise.evaluation.outcomes import Outcomes
+from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.features.vocabulary import keys_of
 from fieldwise.models.model import Model
 from fieldwise.training import registry
+from fieldwise.training.data.order import is_left_open, notice
 from fieldwise.training.data.roles import with_roles_checked
 from fieldwise.training.data.scaling import Scaling, Totals
 from fieldwise.training.fit import fit
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import Settings
+from fieldwise.training.tuning.search import is_open
 
 DEFAULT_MODELS = ("linear", "poly2", "fm", "ffm", "widedeep", "deepfm")
 MODELS = tuple(name for name in registry.MODELS if name != "custom")
@@ -170,6 +173,10 @@ def compare(
         )
     data, test = with_roles_checked(data, given), test and with_roles_checked(test, given)
     target = target_of(data, given)
+    if test is None and is_open(given) and is_left_open(given, data):
+        encoder = Encoder.plan(data.table, given.columns, given.fields, data.not_features, given.n_threads, data)
+        noticed = notice(encoder, data).announced(progress)
+        values, given = {**values, **noticed}, replace(given, **noticed)
     train, held_out = (data, test) if test else split(data, target, given)
     contest = _Contest(train, target, {**values, "random_state": given.random_state}, given, progress)
     entries: list[_Entry] = []

@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.errors import FieldwiseError, quoted
+from fieldwise.errors import FieldwiseError, quoted, warn
 from fieldwise.features import kinds
 from fieldwise.features.encoder import Encoder
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.vocabulary import KeyIndex, keys_of
 from fieldwise.tables.times import instants_of
+from fieldwise.training.progress import Progress
+from fieldwise.training.settings import AUTO, Settings
 
 _FEWEST_ROWS = 2000  # In fewer, the latest tenth is too small to choose anything by.
 _HEAD_ROWS, _HEAD_CELLS = 200_000, 2_000_000  # enough to see a log's items come and go, in about a second
@@ -40,6 +42,18 @@ _TO_OVERRIDE = 'If new rows will be like a random sample of these, set validatio
 class Noticed:
     values: dict[str, Any] = field(default_factory=dict)  # the settings of the split
     message: str = ""  # what was done; or without `values`, a hint
+
+    def announced(self, progress: Progress) -> dict[str, Any]:
+        """Gives the values. A change of split is a warning, so that a silent fit shows it too."""
+        if self.message:
+            (warn if self.values else progress.note)(self.message)
+        return self.values
+
+
+def is_left_open(settings: Settings, data: Labelled) -> bool:
+    """Says whether nothing names a split. A stream needs none, as its later updates will learn the new ids."""
+    is_named = settings.validation != AUTO or settings.validation_time or settings.validation_group or data.group
+    return not (is_named or data.starts_a_stream)
 
 
 def _is_named(name: str, words: set[str]) -> bool:

@@ -128,7 +128,8 @@ class Passes:
     ) -> Problem:
         """Makes both passes with a new encoder. Unless the `target` is given, its labels come from the data."""
         target = target_of_trials(data, settings) or target
-        survey, split = survey_of(data, settings), Split(settings, group=data.group) if valid is None else None
+        needs_split = valid is None or settings.recency not in (AUTO, 0)  # which also tells the rows' ages
+        survey, split = survey_of(data, settings), Split(settings, group=data.group) if needs_split else None
         observers = [observer for observer in (split, None if target else survey) if observer]
         n_rows = self.learn(encoder, data, observers, settings, default_crosses).n_rows
         target = data.naming(target or survey.target(settings.positive))
@@ -143,7 +144,7 @@ class Passes:
         store.rescale = scaling = totals.scaling(target, settings.class_weight)
         if valid is not None:
             self.progress.stage("Encoding the validation rows")
-            held_out = self.encode(encoder, valid, target, store, None, settings).kept
+            kept, held_out = kept + held_out, self.encode(encoder, valid, target, store, None, settings).kept
             if not held_out:
                 raise FieldwiseError(f"{valid.table.label} has no rows to validate on.")
         elif not (kept and held_out and settings.early_stopping):

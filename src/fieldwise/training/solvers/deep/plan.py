@@ -95,7 +95,7 @@ def defaults(problem: Problem, settings: Settings) -> dict[str, Any]:
     body, encoder = body_class(settings.model), problem.encoder
     n_factors = 4 if body.is_field_aware else 16
     if settings.init is not None:
-        n_factors = initial_fm(settings)[1].n_factors
+        n_factors = initial_fm(settings)[1].n_factors or n_factors
     # The more terms a score has, the smaller each must be expected to be.
     width = _width(problem)
     n_embedded = width if body.embeds_crosses else width - len(encoder.pairs)

@@ -53,9 +53,9 @@ def initial_fm(settings: Settings) -> tuple[Model, Factorization | Multiclass]:
     init = settings.init
     model = Model.load(init) if isinstance(init, str | os.PathLike) else init
     scorer = model.scorer if isinstance(model, Model) else None
-    if not isinstance(scorer, Factorization | Multiclass) or scorer.field_aware or not scorer.n_factors:
-        raise FieldwiseError("init must be a fitted FM with at least 1 factor, or the path of its file.")
-    if settings.n_factors not in (AUTO, scorer.n_factors):
+    if not isinstance(scorer, Factorization | Multiclass) or scorer.field_aware:
+        raise FieldwiseError("init must be a fitted FM, or the path of its file.")
+    if scorer.n_factors and settings.n_factors not in (AUTO, scorer.n_factors):
         raise FieldwiseError(
             f"n_factors is {settings.n_factors}, but the FM in init has {scorer.n_factors}. Leave n_factors unset."
         )
@@ -114,14 +114,17 @@ class Tables:
         at = np.flatnonzero(sources >= 0)
         if not len(at):
             raise FieldwiseError("The FM in init has none of this table's features. Fit it on the same columns.")
-        bias, weights, vectors, self.readout = _tables_of(scorer)
+        bias, weights, vectors, readout = _tables_of(scorer)
         link = problem.link(problem.objective.link, settings.negative_sampling_rate)
         unit = _LOGISTIC_PER_PROBIT if model.link.name == "probit" else 1.0
         scale = unit * model.link.scale / link.scale
         self.bias = scale * bias + (unit * np.array(model.link.offset) - link.offset) / link.scale
-        self.weights[at], self.vectors[at] = scale * weights[sources[at]], scale**0.5 * vectors[sources[at]]
+        self.weights[at] = scale * weights[sources[at]]
         # Steps at the full rate would undo what the FM has learnt.
-        self.weight_squares.T[..., at] = self.vector_squares[at] = 1 + _SQUARES_PER_ROW * counts[at]
+        self.weight_squares.T[..., at] = squares = 1 + _SQUARES_PER_ROW * counts[at]
+        if scorer.n_factors:  # A default FM may have none, and the vectors then start at random.
+            self.vectors[at], self.vector_squares[at] = scale**0.5 * vectors[sources[at]], squares
+            self.readout = readout
 
     def freeze(self, features: np.ndarray) -> None:
         self.vectors[features], self.vector_squares[features] = 0, _FROZEN

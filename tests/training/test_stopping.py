@@ -6,6 +6,7 @@ from sklearn.metrics import mean_absolute_error, roc_auc_score
 from support import clicks
 
 import fieldwise as fw
+from fieldwise.training.tuning import race
 
 GIVEN = {"n_factors": 4, "learning_rate": 0.3, "l2": 0.001, "dropout": 0.0}  # It soon overfits.
 TRAIN, VALID = (clicks(500, seed).drop("score") for seed in (0, 1))
@@ -89,6 +90,14 @@ def test_the_search_goes_by_the_metric():
         for metric in ("auc", timid)
     )
     assert outputs(flat, VALID).std() < outputs(by_auc, VALID).std() / 3
+
+
+def test_where_gibbs_wins_the_search_the_summary_has_both_the_loss_and_the_metric(monkeypatch):
+    monkeypatch.setattr(race, "_WINNERS_LUCK", 10)
+    model = fw.FMClassifier(effort="low", eval_metric="auc").fit(TRAIN, "clicked")
+    summary, later = model._model.summary, model.evaluate(VALID)
+    assert model.best_params_["solver"] == "gibbs"
+    assert (summary["loss"], summary["metrics"]["auc"]) == pytest.approx((later["logloss"], later["auc"]), abs=0.06)
 
 
 def test_a_ranker_stops_on_its_own_lists_metric(cli):

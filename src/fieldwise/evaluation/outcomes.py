@@ -73,6 +73,11 @@ class Outcomes:
         return found
 
 
+def warn_of_unused_weights(model: Model, data: Labelled, subject: str = "These metrics leave") -> None:
+    if (column := model.target.weight) and not data.weight and data.table.find(column):
+        warn(f"{subject} out the weights of training. To use them, name {quoted(column)} as the weight.")
+
+
 def evaluate(
     model: Model,
     data: Labelled,
@@ -85,8 +90,7 @@ def evaluate(
     if top is not None:
         check_number("top", top, 1, whole=True)
     outcomes = Outcomes.of(model, data, [name for name in (by, user) if name], n_threads)
-    if (column := model.target.weight) and not data.weight and data.table.find(column):
-        warn(f"These metrics leave out the weights of training. To use them, name {quoted(column)} as the weight.")
+    warn_of_unused_weights(model, data)
     result = outcomes.metrics(model.objective, user, top)
     metrics.warn_of_undefined(result)
     if by is None:

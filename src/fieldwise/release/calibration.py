@@ -1,6 +1,6 @@
 """A rising correction of the raw score, fitted to fresh rows by the model's own loss.
 
-There are three forms, each with the last as a special case: a shift; a line, which is Platt's scaling or for several
+There are three forms, each a special case of the next: a shift; a line, which is Platt's scaling or for several
 classes a temperature; and a curve of straight pieces. A richer one is taken only if it wins under cross-validation.
 """
 
@@ -12,7 +12,8 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 from scipy.optimize import minimize
 
-from fieldwise.errors import FieldwiseError, quoted, warn
+from fieldwise.errors import FieldwiseError, warn
+from fieldwise.evaluation.outcomes import warn_of_unused_weights
 from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
 from fieldwise.objectives import Objective
@@ -166,8 +167,7 @@ def calibrated(model: Model, data: Labelled, n_threads: int = 1) -> Model:
     """Gives the model with a correction that suits `data`, in place of any that it had."""
     model = model.uncalibrated()
     rows = _scored(model, data, n_threads)
-    if (column := model.target.weight) and not data.weight and data.table.find(column):
-        warn(f"This calibration leaves out the weights of training. To use them, name {quoted(column)} as the weight.")
+    warn_of_unused_weights(model, data, "This calibration leaves")
     correction = _fitted(_best_form(rows), rows)
     rate = model.settings.get("negative_sampling_rate") or 1
     if rate < 1 and correction.shifts[0] > -np.log(rate) / 2:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fieldwise.checks import check_number
-from fieldwise.errors import FieldwiseError, listed, quoted, warn
+from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.evaluation.confidence import Estimate, all_estimates
-from fieldwise.evaluation.outcomes import Outcomes
+from fieldwise.evaluation.outcomes import Outcomes, warn_of_unused_weights
 from fieldwise.features.target import as_label
 from fieldwise.features.vocabulary import keys_of
 from fieldwise.models.model import Model
@@ -102,8 +102,7 @@ def _of_rows(
     rows = new.labelled(data, **_roles_of(new, labelling) | {role: labelling[role] for role in unused})
     user = user or (new.settings.get("user") and rows.table.find(new.settings["user"]))
     after = Outcomes.of(new, rows, [name for name in dict.fromkeys([by, user, *keep]) if name], n_threads)
-    if (column := new.target.weight) and not rows.weight and rows.table.find(column):
-        warn(f"These metrics leave out the weights of training. To use them, name {quoted(column)} as the weight.")
+    warn_of_unused_weights(new, rows)
     as_new = {"y": None if rows.table.is_sparse else rows.target, "trials": rows.trials, "group": rows.group}
     old_rows = old.labelled(data, **{key: as_new[key] for key in as_new if as_new[key]} | _roles_of(old, labelling))
     predictions = Outcomes.of(old, old_rows, (), n_threads).predictions

@@ -67,12 +67,10 @@ class Monitor:
     def __call__(self, predictions: np.ndarray, observed: Observed) -> Reading:
         center, spread = self.problem.scaling.center, self.problem.scaling.spread
         targets = center + spread * observed.targets.astype(float)
-        is_whole = np.abs(targets - np.rint(targets)) <= _ROUNDING * (abs(center) + spread) * (
-            (center, spread) != (0, 1)
-        )
-        observed = observed._replace(
-            targets=np.where(is_whole, np.rint(targets), targets), weights=observed.weights.astype(float)
-        )
+        if (center, spread) != (0, 1):  # Grades and counts must be whole again.
+            is_whole = np.abs(targets - np.rint(targets)) <= _ROUNDING * (abs(center) + spread)
+            targets = np.where(is_whole, np.rint(targets), targets)
+        observed = observed._replace(targets=targets, weights=observed.weights.astype(float))
         read = self._by_name if isinstance(self.metric, str) else self._by_function
         reading = read(center + spread * predictions.astype(float), observed)
         return reading if np.isfinite(reading.loss) else replace(reading, loss=np.inf)

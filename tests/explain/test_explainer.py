@@ -25,7 +25,7 @@ def with_random_parameters(estimator, n_draws=1):
     new = Factorization.zeros(old.n_features, 3, old.factors.shape[2] if old.field_aware else None, n_draws)
     for array in new.bias, new.weights, new.factors[..., :3]:
         array[:] = rng.normal(0, 0.3, array.shape[1:]) + rng.normal(0, 0.05, array.shape)
-    estimator._model.scorer = new
+    estimator._model.scorer, estimator._model.optimizer = new, {}  # The optimiser was of the old parameters.
     return estimator
 
 

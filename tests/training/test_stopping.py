@@ -94,10 +94,12 @@ def test_the_search_goes_by_the_metric():
 
 def test_where_gibbs_wins_the_search_the_summary_has_both_the_loss_and_the_metric(monkeypatch):
     monkeypatch.setattr(race, "_WINNERS_LUCK", 10)
-    model = fw.FMClassifier(effort="low", eval_metric="auc").fit(TRAIN, "clicked")
-    summary, later = model._model.summary, model.evaluate(VALID)
-    assert model.best_params_["solver"] == "gibbs"
-    assert (summary["loss"], summary["metrics"]["auc"]) == pytest.approx((later["logloss"], later["auc"]), abs=0.06)
+    by_auc, by_loss = (
+        fw.FMClassifier(effort="low", eval_metric=metric).fit(TRAIN, "clicked") for metric in ("auc", None)
+    )
+    summary = by_auc._model.summary
+    assert by_auc.best_params_["solver"] == "gibbs" and summary["metrics"]["auc"] > 0.7
+    assert summary["loss"] == pytest.approx(by_loss._model.summary["loss"])
 
 
 def test_a_ranker_stops_on_its_own_lists_metric(cli):

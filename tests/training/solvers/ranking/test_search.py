@@ -5,7 +5,7 @@ from ranking_support import IDS, same_bits, tastes
 from sklearn.base import clone
 
 import fieldwise as fw
-from fieldwise.training.solvers.ranking import search, validation
+from fieldwise.training.solvers.ranking import search, trials, validation
 from fieldwise.training.solvers.ranking.validation import Validation
 
 
@@ -16,14 +16,14 @@ def landscape(monkeypatch):
     def use(ndcg):
         tried = []
 
-        def measure(_search, settings, stage=None):
+        def measure(_trials, settings):
             tried.append(settings)
             history = [{"epoch": 1, "train_loss": 1.0, "valid_loss": 0.5}]
             run = {"history": history, "best": history[0]} if settings.solver == "adagrad" else None
             return {"ndcg": ndcg(settings), "run": run}
 
-        monkeypatch.setattr(search._Search, "_swept", measure)
-        monkeypatch.setattr(search._Search, "_stepped", measure)
+        monkeypatch.setattr(trials.Trials, "_of_ials", measure)
+        monkeypatch.setattr(trials.Trials, "_of_sampled", measure)
         return tried
 
     return use
@@ -70,7 +70,7 @@ def test_on_many_rows_probes_choose_the_factors_and_spare_a_hopeless_solver(
     landscape, monkeypatch, ials, solver, n_factors
 ):
     monkeypatch.setattr(search, "MANY_ROWS", 0)
-    monkeypatch.setattr(search.SampledSolver, "ndcg", lambda self, _: 0.5 - 5 / self.settings.n_factors)
+    monkeypatch.setattr(trials.SampledSolver, "ndcg", lambda self, _: 0.5 - 5 / self.settings.n_factors)
     tried = landscape(lambda settings: ials if settings.solver == "ials" else 0.5)
     chosen = fw.FMRanker(**IDS, max_epochs=2).fit(tastes(500)).best_params_
     assert (chosen["solver"], chosen["n_factors"]) == (solver, n_factors)

@@ -61,10 +61,10 @@ def _transposed(pairs: Rows, n_columns: int) -> Rows:
 class IALSSolver(RankingSolver):
     """An epoch is a sweep: over the users, and then the items. In an update, over those that have new rows."""
 
-    patience = 2
-
     def __init__(self, problem: RankingProblem, settings: Resolved, start: Model | None = None) -> None:
         self.problem, self.settings, self.sides = problem, settings, problem.sides
+        # It stops early only if asked to, since each late sweep gains less than chance moves the NDCG.
+        self.patience = settings.patience
         self.n_users, self.n_items = len(problem.liked) - 1, len(problem.popularity)
         # The vectors, their copy in blocks, the FM, and the best FM so far.
         require_memory(self.sides.encoder.n_features * padded(settings.n_factors) * 16, "iALS", "Use fewer factors.")
@@ -118,7 +118,7 @@ class IALSSolver(RankingSolver):
             "confidence": rounded(confidence),
             "l2": rounded(noise * (1 + confidence) ** 0.5),
             "l2_exponent": 0.5,
-            "max_epochs": 16 if problem.valid and settings.early_stopping else 10,
+            "max_epochs": 10,  # by when NDCG has stopped rising
         }
 
     def _side(self, pairs: Rows, n_others: int) -> tuple[Side, float]:

@@ -66,7 +66,7 @@ def test_what_is_given_is_used_as_given():
 
 
 def test_choosing_gibbs_takes_no_method_away(monkeypatch, tmp_path):
-    monkeypatch.setattr(race, "_WINNERS_LUCK", 10)
+    monkeypatch.setattr(race, "_WINNERS_LUCK", 1000)
     model = fw.FMClassifier(effort="low", user="user", item="item").fit(X, Y)
     assert model.best_params_["solver"] == "gibbs"
     assert len(model.explain(NEW_X.head(2))) and len(model.recommend(["new"], context={"city": "Oslo", "price": 9}))
@@ -88,7 +88,7 @@ def test_numbers_get_the_treatment_that_fits(effect, kind):
 
 
 def test_a_given_number_of_factors_is_that_of_the_model_where_gibbs_would_win(monkeypatch):
-    monkeypatch.setattr(race, "_WINNERS_LUCK", 10)
+    monkeypatch.setattr(race, "_WINNERS_LUCK", 1000)
     assert fw.FMClassifier(8, effort="low").fit(X, Y).factors_.shape[1] == 8
 
 

@@ -161,8 +161,8 @@ class Solver(ABC):
         raise NotImplementedError
 
     @classmethod
-    def challenge(cls, folds: list[Problem], given: Settings, n_rows: int, work: float) -> Challenge | None:
-        """Offers to race the default solver on the `folds`, if `given` allows it and `work` pays for `n_rows` rows."""
+    def challenge(cls, folds: list[Problem], given: Settings, rival: Resolved, work: float) -> Challenge | None:
+        """Offers to race the `rival` on the `folds`, if `given` allows it and `work` pays for a fit on all rows."""
         return None
 
     @abstractmethod

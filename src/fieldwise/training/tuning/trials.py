@@ -22,7 +22,9 @@ from fieldwise.training.tuning.variants import Variant
 WORK_PER_EPOCH = 4e5  # what Python adds to each epoch of each fold
 _FEWEST_EPOCHS = 2  # that any trial takes
 _OPTIMISM = 1.5  # A loss that falls as 1 / epochs has as much left to gain as it gained since halfway.
-_USUAL_PATIENCE = 2  # A solver asks for more where its epochs are short.
+# Epochs of fewer rows than this differ more by their last few steps than by what they learn.
+_ROWS_OF_A_STEADY_EPOCH = 100_000
+_NOISE, _PATIENCE_WITH_NOISE = 3e-3, 5  # the relative size of those differences, and the epochs that outlast them
 _SWEEPS_TO_SETTLE = 8  # before which the loss of a solver that has no patience says little
 _WORK_FOR_A_THREAD = 10 * WORK_PER_EPOCH  # In shorter epochs, threads mostly wait for Python's lock.
 _MOST_PARALLEL_BYTES = 2**30  # of the parameters of trials that run at once
@@ -71,11 +73,20 @@ def is_hopeless(losses: Sequence[float], patience: int | None, to_beat: float) -
     return now - _OPTIMISM * (halfway - now) > to_beat
 
 
+def _is_over(losses: list[float], patience: int, waits_out_noise: bool) -> bool:
+    """Says whether the loss has stopped falling, and is not just a little above one lucky epoch's."""
+    if not has_stalled(losses, patience):
+        return False
+    is_rising = min(losses[-patience:]) > lowered(min(losses), -_NOISE)
+    return not waits_out_noise or is_rising or has_stalled(losses, _PATIENCE_WITH_NOISE)
+
+
 def trial(folds: list[Problem], settings: Resolved, to_beat: float = np.inf) -> Result:
     """Gives the folds' mean loss at the best epoch, or with early stopping off at the last, unless it is hopeless."""
     runs = [Run(registry.solver(fold, settings), stops_early=False) for fold in folds]
     losses: list[float] = []
-    patience = runs[0].patience
+    patience, is_noisy = runs[0].patience, folds[0].train.n_rows < _ROWS_OF_A_STEADY_EPOCH
+    is_patience_open = "patience" not in settings.given()
     while len(losses) < settings.max_epochs and not is_hopeless(losses, patience, to_beat):
         try:
             for run in runs:
@@ -83,10 +94,9 @@ def trial(folds: list[Problem], settings: Resolved, to_beat: float = np.inf) -> 
         except Diverged:
             return Result([np.inf] * (len(losses) + 1))
         losses.append(float(np.mean([run.history[-1]["valid_loss"] for run in runs])))
-        if settings.early_stopping and patience and has_stalled(losses, patience):
+        if settings.early_stopping and patience and _is_over(losses, patience, is_noisy and is_patience_open):
             break
-    if settings.early_stopping and (runs[0].solver.patience or 0) > _USUAL_PATIENCE:
-        # Short epochs differ more by their last few steps than by what they learn, and a lucky one would not recur.
+    if settings.early_stopping and is_noisy:  # A lucky epoch would not recur in the fit.
         losses = np.convolve(np.pad(losses, 1, "edge"), np.full(3, 1 / 3), "valid").tolist()
     best = int(np.argmin(losses)) if settings.early_stopping else len(losses) - 1
     return Result(losses, best + 1, [run.history[best] for run in runs])

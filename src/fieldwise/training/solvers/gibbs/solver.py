@@ -305,7 +305,7 @@ class GibbsSolver(PosteriorMeanSolver):
     """A regression also keeps a few draws, evenly spaced over the chain's second half, for intervals."""
 
     @classmethod
-    def challenge(cls, folds: list[Problem], given: Settings, n_rows: int, work: float) -> Challenge | None:
+    def challenge(cls, folds: list[Problem], given: Settings, rival: Resolved, work: float) -> Challenge | None:
         """A number of factors that is given rules it out too, since the posterior mean has more than the draws."""
         if {"solver", "n_factors", "max_epochs", "workers", *cls.not_applicable}.intersection(given.given()):
             return None
@@ -313,14 +313,16 @@ class GibbsSolver(PosteriorMeanSolver):
         # The entries of a block count once in a sweep, and so are left out.
         n_visits = sum(piece.n_entries + piece.n_rows for piece in train.pieces) + _VISITS_PER_FEATURE * n_features
         probit_work = _WORK_PER_LATENT * train.n_rows if folds[0].objective.link == "logistic" else 0
-        growth = n_rows / train.n_rows
+        growth = folds[0].totals.n_rows / train.n_rows
 
         def affordable_sweeps(n_factors: int) -> float:
             sweep_work = _WORK_PER_VISIT * n_lanes(n_factors) * n_visits + probit_work
             return work / (sweep_work * growth)
 
-        slowness = 2 if len(folds[0].encoder.field_names) > _FEW_FIELDS else 1
-        choices = [(k, slowness * fewest) for k, fewest in _FACTORS_AND_SWEEPS] + [_SMALLEST_CHALLENGE]
+        choices = list(_FACTORS_AND_SWEEPS)
+        if len(folds[0].encoder.field_names) > _FEW_FIELDS:  # Factors that the rival did not need only slow the chain.
+            choices = [(k, 2 * fewest) for k, fewest in choices if k < rival.n_factors]
+        choices.append(_SMALLEST_CHALLENGE)
         n_factors = next((k for k, fewest in choices if affordable_sweeps(k) >= fewest), None)
         if n_factors is None:
             return None

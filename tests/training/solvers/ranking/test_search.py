@@ -41,6 +41,12 @@ def test_the_search_climbs_to_the_best_solver_rank_and_penalty(landscape, solver
     assert chosen["l2"] == pytest.approx(l2, rel=0.2)
 
 
+@pytest.mark.parametrize(("ndcg", "solver"), [(0.42, "ials"), (0.46, "adagrad")])
+def test_the_sampled_solver_must_win_by_more_than_chance(landscape, ndcg, solver):
+    landscape(lambda settings: 0.4 if settings.solver == "ials" else ndcg)
+    assert fw.FMRanker(**IDS, max_epochs=1).fit(tastes()).best_params_["solver"] == solver
+
+
 def test_effort_bounds_the_trials_and_what_is_given_is_never_moved(landscape):
     counts = []
     for effort in "low", "normal", "high":
@@ -104,7 +110,9 @@ def test_rows_with_a_time_are_validated_on_each_users_latest(monkeypatch):
     sides, latest = held.pop()
     ids = sides.interactions.users.ids.gather(latest.users), sides.interactions.items.ids.gather(latest.items)
     assert len(latest) == 120 and set((ids[1] - ids[0]) % 20) == {18, 19}
-    ranker.fit(rows.drop("day"))
-    sides, at_random = held.pop()
-    ids = sides.interactions.users.ids.gather(at_random.users), sides.interactions.items.ids.gather(at_random.items)
-    assert ((ids[1] - ids[0]) % 20).n_unique() == 20
+    in_one_sitting = pl.Series(np.datetime64("2024-01-01T00:00", "us") + (users * 9000 + nth) * 60 * 10**6)
+    for other in rows.drop("day"), rows.with_columns(day=in_one_sitting):
+        ranker.fit(other)
+        sides, some = held.pop()
+        ids = sides.interactions.users.ids.gather(some.users), sides.interactions.items.ids.gather(some.items)
+        assert ((ids[1] - ids[0]) % 20).n_unique() == 20

@@ -26,11 +26,10 @@ from fieldwise.training.data.splits import Split
 from fieldwise.training.settings import Settings, Stream
 from fieldwise.training.solvers.ranking import search
 from fieldwise.training.solvers.ranking.choices import Positives
-from fieldwise.training.solvers.ranking.holdout import UserSplit, time_column
+from fieldwise.training.solvers.ranking.holdout import UserSplit, split_by_user, time_column
 from fieldwise.training.solvers.ranking.ials import obstacle
 from fieldwise.training.solvers.ranking.problem import RankingProblem, encode
 from fieldwise.training.solvers.ranking.sides import FIRST_CONTEXT, Sides
-from fieldwise.training.solvers.ranking.validation import lists_per_trial
 from fieldwise.training.tuning.choice import Choice
 
 _SHARE_TO_DO_WITHOUT = 0.02  # of rows held out at random: they cost about 1% of NDCG, and a second fit half the time
@@ -93,8 +92,10 @@ class RankingBackend(Backend):
             progress.stage("Encoding", n_rows)
             return encode(sides, rows, store, split, settings, progress)
 
-        is_open = split is not None and not split.columns
-        train, held_out = encoded(table, (is_open and self._by_user(table, sides, settings)) or split)
+        by_user = split_by_user(table, sides, settings) if split and not split.columns else None
+        if by_user and by_user.time:
+            progress.note(f"Validating on each user's latest rows, by {quoted(by_user.time)}.")
+        train, held_out = encoded(table, by_user or split)
         if valid is not None:
             held_out = encoded(_positives(valid, settings))[0]
         problem = RankingProblem(
@@ -115,18 +116,6 @@ class RankingBackend(Backend):
         if split and split.columns:
             warn(f"The split by {quoted(split.columns[0])} leaves nothing to validate on, so it is not made.")
         return problem.unsplit() if split else replace(problem, valid=None)
-
-    def _by_user(self, table: Positives, sides: Sides, settings: Settings) -> UserSplit | None:
-        """Gives a split by user where there is a time, or there are more users than validation makes lists for."""
-        time, interactions = time_column(sides), sides.interactions
-        if not time and len(interactions.users) <= lists_per_trial(len(interactions.items)):
-            return None
-        split = UserSplit(table, sides, time, settings)
-        if not split.is_held.any():  # as when no user has two rows
-            return None
-        if time:
-            self.progress.note(f"Validating on each user's latest rows, by {quoted(time)}.")
-        return split
 
     def read_more(
         self, model: Model, encoder: Encoder, data: Labelled, settings: Settings, store: Store, forget_after: int | None

@@ -164,18 +164,27 @@ class _Search:
         may_win = trial.ndcg * _HEADROOM[trial.settings.solver] >= other_ndcg
         return self.tuned(trial) if may_win or is_cheap or self.given.effort == "high" else trial
 
+    def _bar_set_by(self, ials: Trial) -> float:
+        """Gives the NDCG that the sampled solver must beat: that of iALS, and a margin of chance.
+
+        Its own is flattered, as the best of many epochs. The margin is the relative noise of a count of hits.
+        """
+        assert self.problem.valid
+        return ials.ndcg + (ials.ndcg / self.problem.valid.n_rows) ** 0.5
+
     def race(self) -> Trial:
         """Starts with iALS, whose trials are the quicker."""
         first_ials = self.first_trial("ials")
         if not self.is_thorough:
             forecast = self.trials.probe(self.start("adagrad")).forecast
-            if (ials := self._tuned_if_hopeful(first_ials, forecast)).ndcg > forecast:
+            if self._bar_set_by(ials := self._tuned_if_hopeful(first_ials, forecast)) > forecast:
                 return ials
         sampled = self.first_trial("adagrad")
         ials = self._tuned_if_hopeful(first_ials, sampled.ndcg)
-        if self.is_thorough or sampled.ndcg >= ials.ndcg:  # On many rows, its trials are too dear to spend on a hope.
-            sampled = self._tuned_if_hopeful(sampled, ials.ndcg)
-        return ials if ials.ndcg > sampled.ndcg else sampled
+        bar = self._bar_set_by(ials)
+        if self.is_thorough or sampled.ndcg >= bar:  # On many rows, its trials are too dear to spend on a hope.
+            sampled = self._tuned_if_hopeful(sampled, bar)
+        return sampled if sampled.ndcg >= bar else ials
 
 
 def choose(

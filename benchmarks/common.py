@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from fieldwise.training.progress import Progress
+
 HERE = Path(__file__).resolve().parent
 WORK = HERE / ".work"
 PEERS = Path(os.environ.get("FIELDWISE_PEERS", WORK / "peers"))
@@ -47,6 +49,19 @@ def show(rows: Iterable[Row]) -> None:
     print("| Job | fieldwise | Beside | Ratio | Note |\n|---|---|---|---|---|", flush=True)
     for row in rows:
         print(row, flush=True)
+
+
+class EpochClock(Progress):
+    """Keeps the time of a fit's quickest epoch. An epoch ends by reading its loss, which waits for any GPU."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock, self.seconds = clock, float("inf")
+
+    def stage(self, name: str, total: int | None = None) -> None:
+        self.started = self.clock()
+
+    def epoch(self, record: dict) -> None:
+        self.seconds = min(self.seconds, self.clock() - self.started)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -1,14 +1,13 @@
 """An epoch of DeepFM on one thread, beside torch-rechub and beside the MLP alone."""
 
 import json
-import time
 from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 import torch
 import workload
-from common import WORK, Row, run_peer, seconds, show
+from common import WORK, EpochClock, Row, run_peer, seconds, show
 from sklearn.metrics import log_loss
 
 import fieldwise as fw
@@ -16,19 +15,10 @@ from fieldwise.features.labelled import Labelled
 from fieldwise.networks.layers import MLP
 from fieldwise.networks.runtime import threads
 from fieldwise.training import fit
-from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
 
 BATCH, N_FACTORS, N_STEPS = 2048, 16, 60
 N_ROWS = BATCH * N_STEPS
-
-
-class EpochClock(Progress):
-    def stage(self, name: str, total: int | None = None) -> None:
-        self.started = time.perf_counter()
-
-    def epoch(self, record: dict) -> None:
-        self.seconds = time.perf_counter() - self.started
 
 
 def generated() -> dict[str, np.ndarray]:

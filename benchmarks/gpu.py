@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 import torch
 import workload
-from common import Row, show
+from common import EpochClock, Row, show
 from sklearn.metrics import log_loss
 from torch import nn
 
@@ -21,23 +21,12 @@ from fieldwise.features.labelled import Labelled
 from fieldwise.models.model import Model
 from fieldwise.networks.layers import MLP
 from fieldwise.training import fit
-from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
 from fieldwise.training.solvers.deep import devices
 
 BATCH, N_FACTORS, HIDDEN_UNITS = 2048, 16, [400, 400, 400]
 N_FIELDS, WIDTH = len(workload.SIZES), len(workload.SIZES) * N_FACTORS
 EPOCHS = 2  # The first warms up, and the second is timed.
-
-
-class EpochClock(Progress):
-    """An epoch ends by reading its loss, which waits for the device."""
-
-    def stage(self, name: str, total: int | None = None) -> None:
-        self.started = time.perf_counter()
-
-    def epoch(self, record: dict) -> None:
-        self.seconds = time.perf_counter() - self.started
 
 
 class PlainDeepFM(nn.Module):

@@ -5,7 +5,19 @@ from importlib import import_module
 
 from common import peers_python, show
 
-NAMES = ["epochs", "files", "gibbs", "deep", "serving", "ranking", "recommenders", "scale", "shapes", "distributed"]
+NAMES = [
+    "epochs",
+    "files",
+    "gibbs",
+    "losses",
+    "deep",
+    "serving",
+    "ranking",
+    "recommenders",
+    "scale",
+    "shapes",
+    "distributed",
+]
 
 if __name__ == "__main__":
     if not set(sys.argv[1:]) <= {*NAMES, "gpu"}:

@@ -93,12 +93,13 @@ def draw(fits: dict[str, list[Fit]]) -> None:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     for axes, (title, points) in zip(figure.subplots(1, len(fits), squeeze=False)[0], fits.items(), strict=True):
         for fit in points:
-            axes.plot(fit.seconds, fit.quality, "o", color="#2a6f97" if "fieldwise" in fit.label else "#c1662f")
-            place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "fontsize": 8}
+            is_ours = "fieldwise" in fit.label
+            axes.plot(fit.seconds, fit.quality, "o", color="#2a6f97" if is_ours else "#c1662f")
+            place = {"xytext": (0, 6 if is_ours else -12), "textcoords": "offset points", "ha": "center", "fontsize": 8}
             axes.annotate(fit.label, (fit.seconds, fit.quality), **place)
         axes.set(title=title, xlabel="CPU seconds")
-        axes.margins(0.22)
-        axes.set_xlim(left=min(axes.get_xlim()[0], 0))
+        qualities, longest = [fit.quality for fit in points], max(fit.seconds for fit in points)
+        axes.set(xlim=(-0.12 * longest, 1.25 * longest), ylim=(0.95 * min(qualities), 1.04 * max(qualities)))
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(HERE.parent / "docs" / "ranking.png", dpi=100)
 

@@ -23,6 +23,7 @@ from fieldwise.training.solvers.ranking.trials import Trial, Trials
 from fieldwise.training.tuning.choice import Choice
 
 _LEAST_EARLY_GAIN = 0.03  # for twice the factors in a probe; about half of such a lead is left at the end
+_LEAD_AT_LOW = 0.05  # at low effort, a close race is not worth a whole run of the slower solver
 _FEWEST_FACTORS = 16  # the kernels take no less time with fewer
 # What a search may add to a solver's first NDCG. iALS gains much from more factors.
 _HEADROOM = {"ials": 1.25, "adagrad": 1.05}
@@ -177,7 +178,8 @@ class _Search:
         first_ials = self.first_trial("ials")
         if not self.is_thorough:
             forecast = self.trials.probe(self.start("adagrad")).forecast
-            if self._bar_set_by(ials := self._tuned_if_hopeful(first_ials, forecast)) > forecast:
+            ials, lead = self._tuned_if_hopeful(first_ials, forecast), _LEAD_AT_LOW * (self.given.effort == "low")
+            if self._bar_set_by(ials) * (1 + lead) > forecast:
                 return ials
         sampled = self.first_trial("adagrad")
         ials = self._tuned_if_hopeful(first_ials, sampled.ndcg)

@@ -92,6 +92,11 @@ def test_recommend(client, models):
     answer = client.post("/recommend", json={"users": ["u1", "new"], **options}).json()
     assert answer == {"recommendations": models[0].recommend(["u1", "new"], **options).to_dicts()}
     assert len(answer["recommendations"]) == 6
+    first, second = (line["item"] for line in answer["recommendations"][:2])
+    answer = client.post("/recommend", json={"users": ["u1"], "exclude": [first], **options}).json()
+    assert answer["recommendations"][0]["item"] == second
+    answer = client.post("/similar", json={"items": [first], "top": 2}).json()
+    assert answer == {"similar": models[0].similar_items(first, 2).to_dicts()}
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,8 @@ def test_recommend(client, models):
         ("/recommend", {"users": None}, 422, "must be a list"),
         ("/recommend", {"users": ["u1", {"user": "u2"}]}, 422, "user 0 must be an object"),
         ("/recommend", {"users": ["u1"], "top": 0}, 422, "'top' must be"),
-        ("/recommend", {"users": ["u1"], "seen": "model.fw"}, 422, "unknown key 'seen'"),
+        ("/recommend", {"users": ["u1"], "seen": "model.fw"}, 422, "'seen' must be a list"),
+        ("/similar", {"items": ["no such item"]}, 422, "'no such item' is unknown"),
         ("/recommend", {"users": ["u1"] * 101}, 413, "the limit is 100"),
     ],
 )

@@ -138,3 +138,13 @@ def test_it_is_an_ordinary_fm(tmp_path):
     np.testing.assert_allclose(loaded.predict(some.to_dicts()), model.predict(some), atol=1e-5)
     parts = loaded.explain(some).group_by("row").agg(pl.col("contribution").sum()).sort("row")
     np.testing.assert_allclose(np.diff(parts["contribution"]), np.diff(model.predict(some)), atol=1e-4)
+
+
+def test_it_exports_to_onnx(tmp_path):
+    pytest.importorskip("onnxruntime")
+    from onnx_support import columns_for, exported, predictions
+
+    rows = tastes().with_columns(genre=pl.format("g{}", pl.col("item") % 5))
+    model, some = fw.FMRanker(**IALS).fit(rows), rows[:9].with_columns(pl.col("item") * 3)
+    session = exported(model, tmp_path)
+    np.testing.assert_allclose(predictions(session, columns_for(session, some)), model.predict(some), atol=1e-5)

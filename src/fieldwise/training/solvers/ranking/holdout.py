@@ -46,8 +46,8 @@ def split_by_user(table: Table, sides: Sides, settings: Settings) -> UserSplit |
 def _users_come_back(users: np.ndarray, times: np.ndarray) -> bool:
     """Tells whether most users' rows are spread over time. The end of one sitting says nothing of the future."""
     rows = pl.DataFrame({"user": users, "time": times}).drop_nans()
-    spans = rows.group_by("user").agg(span=pl.col("time").max() - pl.col("time").min(), n=pl.len())
-    spans = spans.filter(pl.col("n") > 1)["span"].to_numpy()
+    by_user = rows.group_by("user").agg(span=pl.col("time").max() - pl.col("time").min(), n=pl.len())
+    spans = by_user.filter(pl.col("n") > 1)["span"].to_numpy()
     return bool(len(spans) and np.median(spans) > _ONE_SITTING * np.ptp(rows["time"].to_numpy()))
 
 

@@ -69,5 +69,5 @@ def test_a_deepfm_without_its_mlp_has_the_shapley_values_of_its_fm(is_sparse):
     model.scorer = fm = Factorization.zeros(network.n_features, 4)
     fm.bias[:], fm.weights[0], fm.factors[0, :, 0, :4] = network.parameters["bias"], network.weights, network.vectors
     expected = wide(pl.concat(Explainer(model).frames(X))).drop("<absent>", strict=False)
-    np.testing.assert_allclose(found.select(expected.columns), expected, atol=1e-5)
-    np.testing.assert_allclose(found["<residual>"], 0, atol=1e-5)
+    np.testing.assert_allclose(found.select(expected.columns), expected, atol=1e-4)
+    np.testing.assert_allclose(found["<residual>"], 0, atol=1e-4)

@@ -266,7 +266,7 @@ def test_a_token_file_takes_the_place_of_the_variable(cli, tmp_path, monkeypatch
     assert calls == [("127.0.0.1", 8000, TOKEN.encode())]
 
 
-def test_a_stalled_request_does_not_keep_it_from_stopping(models, tmp_path, monkeypatch):
+def test_a_stalled_request_does_not_keep_it_from_stopping(models, tmp_path, monkeypatch, request):
     from fieldwise.serving import server
     from fieldwise.serving.app import create_app
     from fieldwise.serving.live import LiveModel
@@ -279,6 +279,8 @@ def test_a_stalled_request_does_not_keep_it_from_stopping(models, tmp_path, monk
             signal.raise_signal(signal.SIGINT)
             return has_stopped.wait(30)
 
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setattr(server, "_SECONDS_TO_FINISH", 0.2)
     models[0].save(path := tmp_path / "model.fw")
     app, has_stopped = create_app(LiveModel(path, print), None), Event()

@@ -44,7 +44,8 @@ def test_regression(fit_on):
 def test_files_that_are_unlike_each_other(fit_on, tmp_path, column):
     for i, part in enumerate(TRAIN.sort(column, maintain_order=True).iter_slices(1500)):
         part.write_parquet(tmp_path / f"{i}.parquet")
-    alone, shared = (fit_on(n, tmp_path / "*.parquet", valid=VALID, max_epochs=20) for n in (0, 4))
+    settings = {"max_epochs": 20, "columns": {"price": fw.Numeric()}}  # With bins, seeds differ by more than workers.
+    alone, shared = (fit_on(n, tmp_path / "*.parquet", valid=VALID, **settings) for n in (0, 4))
     assert shared.optimizer["n_steps"] == 20 * 6000
     assert best_loss(shared) < best_loss(alone) + 0.005
 

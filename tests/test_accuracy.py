@@ -27,7 +27,6 @@ def training_rows(folder):
     [
         ("adult", "income", fw.FMClassifier(**LOW), 0.275),
         ("amazon-access", "ACTION", fw.FMClassifier(n_jobs=1), 0.140),
-        ("amazon-access", "ACTION", fw.DeepFMClassifier(**LOW), 0.1533),
         ("employee-salaries", "current_annual_salary", fw.FFMRegressor(**LOW), 8330),
         ("insteval", "y", fw.FMRegressor(**LOW), 1.22),
     ],

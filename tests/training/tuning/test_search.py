@@ -20,7 +20,7 @@ def loss(model, X=NEW_X, y=NEW_Y):
 
 @pytest.fixture(scope="module", params=[fw.FMClassifier, fw.FFMClassifier])
 def default(request):
-    return request.param(n_jobs=2).fit(X, Y)
+    return request.param(effort="low", n_jobs=2).fit(X, Y)
 
 
 def test_defaults_find_planted_interactions_and_are_calibrated(default):
@@ -39,7 +39,7 @@ def test_defaults_do_not_invent_interactions():
     tuned = GridSearchCV(LogisticRegression(), {"C": np.logspace(-2, 1, 7)}, scoring="neg_log_loss").fit(
         one_hot[:2000], y[:2000]
     )
-    ours = fw.FMClassifier().fit(table[:2000], y[:2000])
+    ours = fw.FMClassifier(effort="low").fit(table[:2000], y[:2000])
     assert loss(ours, table[2000:], y[2000:]) < 1.005 * loss(tuned, one_hot[2000:], y[2000:])
 
 
@@ -51,11 +51,11 @@ def test_the_stored_choices_repeat_the_fit_without_a_search(default, monkeypatch
 
 
 def test_the_search_does_not_depend_on_threads(default):
-    np.testing.assert_array_equal(type(default)(n_jobs=1).fit(X, Y).factors_, default.factors_)
+    np.testing.assert_array_equal(type(default)(effort="low", n_jobs=1).fit(X, Y).factors_, default.factors_)
 
 
 def test_what_is_given_is_used_as_given():
-    chosen = fw.FMClassifier(3, l2=0.123, dropout=0.2).fit(X, Y).best_params_
+    chosen = fw.FMClassifier(3, effort="low", l2=0.123, dropout=0.2).fit(X, Y).best_params_
     assert [chosen[name] for name in ("n_factors", "l2", "linear_l2", "dropout", "solver")] == [
         3,
         0.123,
@@ -84,7 +84,7 @@ def test_numbers_get_the_treatment_that_fits(effect, kind):
     rng = np.random.default_rng(0)
     amounts = rng.lognormal(3, 1, 3000)
     table = clicks(3000).select("city", amount=amounts, y=effect(amounts) + rng.normal(0, 0.3, 3000))
-    assert fw.FMRegressor(0).fit(table, "y").columns_["amount"] == kind
+    assert fw.FMRegressor(0, effort="low").fit(table, "y").columns_["amount"] == kind
 
 
 def test_a_given_number_of_factors_is_that_of_the_model_where_gibbs_would_win(monkeypatch):
@@ -96,7 +96,9 @@ def test_a_linear_signal_in_many_numbers_gets_the_linear_model():
     rng = np.random.default_rng(0)
     numbers = rng.normal(size=(5000, 60))
     y = rng.random(5000) < 1 / (1 + np.exp(-numbers @ rng.normal(0, 0.4, 60)))
-    ours, theirs = (model.fit(numbers[:2000], y[:2000]) for model in (fw.FMClassifier(), LogisticRegression(C=0.2)))
+    ours, theirs = (
+        model.fit(numbers[:2000], y[:2000]) for model in (fw.FMClassifier(effort="low"), LogisticRegression(C=0.2))
+    )
     assert loss(ours, numbers[2000:], y[2000:]) < 1.015 * loss(theirs, numbers[2000:], y[2000:])
 
 

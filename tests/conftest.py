@@ -9,6 +9,8 @@ pytest.register_assert_rewrite("estimator_suite", "support")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Idle threads would spin on other tests' cores.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each core has its own process, so only tests that ask for threads get them.
+    os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )

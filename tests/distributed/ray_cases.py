@@ -26,7 +26,9 @@ from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Settings
 
 FLAGS = "--target clicked --factors 4 --learning-rate 0.1 --l2 0.01 --no-early-stopping --workers 2"
-SLOW = pytest.mark.skipif("FIELDWISE_SLOW" not in os.environ, reason="a second Ray Train run; set FIELDWISE_SLOW=1")
+SLOW = pytest.mark.skipif(
+    "FIELDWISE_SLOW" not in os.environ, reason="a Ray Train run takes a minute; set FIELDWISE_SLOW=1"
+)
 VALID = clicks(2000, 9).drop("score")
 
 
@@ -178,6 +180,7 @@ run(sys.argv[1:])
         pool.work_through(["a", "b", "c"], lambda: lambda name: Path(name).touch(), n_workers=2, n_cpus=2)
         assert all(Path(name).exists() for name in "abc")
 
+    @SLOW
     def test_ray_train_replaces_a_killed_worker(self, logs, capfd):
         class Dying(torch.nn.Module):
             """The second worker dies in the third epoch, the first time."""

@@ -102,14 +102,14 @@ def test_where_gibbs_wins_the_search_the_summary_has_both_the_loss_and_the_metri
     assert summary["loss"] == pytest.approx(by_loss._model.summary["loss"])
 
 
-def test_a_ranker_stops_on_its_own_lists_metric(cli):
+def test_a_ranker_is_validated_by_its_own_lists_metric(cli):
     train, valid = (rows[:200].filter(clicked=1).select("user", "item") for rows in (TRAIN, VALID))
     model = fw.FMRanker(
         2, user="user", item="item", solver="ials", l2=0.1, confidence=3, l2_exponent=0, eval_metric="recall@3"
     )
     model.fit(train, eval_set=valid, callbacks=[(records := []).append])
     assert records == model.history_
-    assert 1 - min(column(model, "valid_loss")) == pytest.approx(model.evaluate(valid, top=3)["recall"])
+    assert 1 - column(model, "valid_loss")[-1] == pytest.approx(model.evaluate(valid, top=3)["recall"])
     model.save("ranker.fw")
     assert "recall@3" in cli("inspect", "ranker.fw").out
 

@@ -74,7 +74,7 @@ class ConsoleProgress(Progress):
             disable=not self.console.is_terminal,
         )
         self._task, self._losses = self._bar.add_task("Starting", total=None, losses=""), ""
-        self._started, self._next_sign_of_life = time.monotonic(), _FIRST_SIGN_OF_LIFE
+        self._started, self._next_sign_of_life = time.monotonic(), 0.0  # The first epoch shows that training began.
         self._kinds_shown: set[tuple[str, str]] = set()
 
     def __enter__(self) -> ConsoleProgress:
@@ -107,7 +107,7 @@ class ConsoleProgress(Progress):
         losses = [f"{name.replace('_', ' ', 1)} {value:#.5g}" for name, value in record.items() if name != "epoch"]
         self._losses, seconds = printable(losses[-1]), time.monotonic() - self._started
         if self.is_verbose or (seconds >= self._next_sign_of_life and not self.console.is_terminal):
-            self._next_sign_of_life = _SILENCE_GROWTH * seconds
+            self._next_sign_of_life = max(_SILENCE_GROWTH * seconds, _FIRST_SIGN_OF_LIFE)
             self.note("  ".join([f"epoch {record['epoch']:>3}", *losses]))
 
     def detail(self, text: str) -> None:

@@ -19,7 +19,7 @@ def test_a_log_is_short_and_ends_in_what_to_do_next(cli):
     rows(40).write_csv("rows.csv")
     flags = *TRAIN, "--epochs", 40, "--patience", 40, "--eval-metric", "auc"
     quiet, verbose = cli(*flags), cli(*flags, "--verbose")
-    assert len((quiet.err + quiet.out).splitlines()) <= 30 and "epoch " not in quiet.err
+    assert len((quiet.err + quiet.out).splitlines()) <= 30 and quiet.err.count("epoch ") == 1
     assert all(text in quiet.out for text in ("for a constant", "\nauc", "fieldwise evaluate 'my model.fw'"))
     assert "no better" not in quiet.out
     assert verbose.err.count("valid auc") == 40 and "column_39" in verbose.err
@@ -39,4 +39,4 @@ def test_a_long_fit_shows_ever_fewer_epochs_in_a_log(monkeypatch):
     progress = console.ConsoleProgress()
     for epoch in range(1, 3601):
         progress.epoch({"epoch": epoch, "train_loss": 0.5})
-    assert [int(line.split()[1]) for line in log.getvalue().splitlines()] == [3, 12, 48, 192, 768, 3072]
+    assert [int(line.split()[1]) for line in log.getvalue().splitlines()] == [1, 4, 16, 64, 256, 1024]

@@ -1,4 +1,4 @@
-"""python3 tasks.py example | test [PYTEST ARGUMENTS] | benchmark [NAMES]
+"""python3 tasks.py example | test [PYTEST ARGUMENTS] | docs [serve] | benchmark [NAMES]
 
 Each needs only Python 3.11 or later, and installs the rest into .venv.
 """
@@ -31,7 +31,7 @@ def install(extra: str = "") -> None:
     if not PYTHON.exists():
         venv.create(ENVIRONMENT, with_pip=True)
     pip = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
-    if extra:
+    if extra == "dev":
         python(*pip, "torch==2.13.0")
     python(*pip, "--editable", f".[{extra}]" if extra else ".")
     stamp.write_bytes(wanted)
@@ -52,13 +52,18 @@ def test(*arguments: str) -> None:
     python("-m", "pytest", *(arguments or ["-q", *in_parallel]))
 
 
+def docs(command: str = "build") -> None:
+    install("docs")
+    python("-m", "mkdocs", command)
+
+
 def benchmark(*names: str) -> None:
     install("dev")
     python("benchmarks/speed.py", *names)
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (example, test, benchmark)}
+    tasks = {task.__name__: task for task in (example, test, docs, benchmark)}
     if sys.version_info < (3, 11) or len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     tasks[sys.argv[1]](*sys.argv[2:])

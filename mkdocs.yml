@@ -1,0 +1,5 @@
+site_name: fieldwise
+site_dir: build/manual
+theme:
+  name: material
+  font: false

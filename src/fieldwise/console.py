@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import IO, Any, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 
-import rich.progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -16,6 +15,9 @@ from fieldwise.errors import printable
 from fieldwise.features.encoder import Encoder
 from fieldwise.streams import Expendable
 from fieldwise.training.progress import Progress
+
+if TYPE_CHECKING:
+    import rich.progress
 
 _MOST_COLUMNS_SHOWN = 60
 _FEW_COLUMNS, _FEW_CHANGES = 12, 4  # With the summary and some notes, a quiet fit then takes some 30 lines.
@@ -56,41 +58,50 @@ def columns_table(lines: Sequence[Sequence[Any]], most: int | None = None) -> Ta
     return table_of(("column", "kind", "features", "decided"), lines)
 
 
+def _bar_on(console: Console) -> rich.progress.Progress:
+    """Makes a bar with one task."""
+    from rich import progress  # slow to load, and of no use in a log
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(20),
+        progress.TaskProgressColumn(text_format_no_percentage="{task.completed:,} rows"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[losses]}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task("Starting", total=None, losses="")
+    return bar
+
+
 class ConsoleProgress(Progress):
     """On stderr. The bar shows only on a terminal, and only inside a `with` block."""
 
     def __init__(self, is_verbose: bool = False) -> None:
         self.console, self.is_verbose = console_on(cast(IO[str], Expendable(sys.stderr))), is_verbose
-        parts = rich.progress.TextColumn("{task.description}", markup=False), rich.progress.BarColumn(20)
-        share = rich.progress.TaskProgressColumn(text_format_no_percentage="{task.completed:,} rows")
-        self._bar = rich.progress.Progress(
-            *parts,
-            share,
-            rich.progress.TimeRemainingColumn(),
-            rich.progress.TextColumn("{task.fields[losses]}", markup=False),
-            console=self.console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not self.console.is_terminal,
-        )
-        self._task, self._losses = self._bar.add_task("Starting", total=None, losses=""), ""
+        self._bar, self._losses = _bar_on(self.console) if self.console.is_terminal else None, ""
         self._started, self._next_sign_of_life = time.monotonic(), 0.0  # The first epoch shows that training began.
         self._kinds_shown: set[tuple[str, str]] = set()
 
     def __enter__(self) -> ConsoleProgress:
-        self._bar.start()
+        if self._bar:
+            self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
+        if self._bar:
             self._bar.stop()
 
     def stage(self, name: str, total: int | None = None) -> None:
-        self._bar.remove_task(self._task)
-        self._task = self._bar.add_task(name, total=total, losses=self._losses)
+        if self._bar:
+            self._bar.remove_task(self._bar.task_ids[0])
+            self._bar.add_task(name, total=total, losses=self._losses)
 
     def advance(self, n_rows: int) -> None:
-        self._bar.advance(self._task, n_rows)
+        if self._bar:
+            self._bar.advance(self._bar.task_ids[0], n_rows)
 
     def columns(self, encoder: Encoder) -> None:
         """When a quiet fit reads its table again, only the columns that changed are shown."""

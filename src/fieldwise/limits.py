@@ -6,7 +6,6 @@ from numbers import Integral
 from pathlib import Path
 
 import polars as pl
-import psutil
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.forks import has_lost_threads
@@ -52,13 +51,21 @@ def _usable_cores() -> int:
 
 def require_memory(n_bytes: int, what: str, remedy: str) -> None:
     """Refuse, before allocating, what cannot fit in the memory of this machine or container."""
-    physical = psutil.virtual_memory().total
+    physical = physical_memory()
     total = min([physical, *_cgroup_limits()])
     if n_bytes > total:
         raise FieldwiseError(
             f"{what} needs {n_bytes:,} bytes ({n_bytes / 1e9:,.1f} GB), "
             f"but this {'machine' if total == physical else 'container'} has {total / 1e9:,.1f} GB of memory. {remedy}"
         )
+
+
+def physical_memory() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.virtual_memory().total
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _cgroup_limits() -> list[int]:

@@ -26,6 +26,7 @@ _BLANK = "0" * 32
 # The start of the metadata as it stands in the file: JSON inside a JSON string.
 _CHECKSUM = re.compile(rb'"fieldwise":"\{\\"checksum\\": \\"([0-9a-f]{32})')
 _HEAD_LENGTH = 256
+_DTYPES = {"BOOL": "?"} | {f"{kind.upper()}{8 * n}": f"<{kind}{n}" for kind in "fiu" for n in (1, 2, 4, 8)}
 _FEWEST_BYTES_TO_DEFLATE = 256  # Fewer would not pay for their entry in the metadata.
 
 
@@ -106,21 +107,33 @@ def read(path: str | os.PathLike[str], content: str) -> dict[str, Any]:
         return _read(path, content)
     except FieldwiseError:
         raise
-    except (KeyError, TypeError, ValueError, zlib.error, safetensors.SafetensorError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
         raise FieldwiseError(f"{path} is not laid out as a fieldwise file ({error!r}). Save it again.") from None
+
+
+def _metadata_and_tensors(file: BinaryIO) -> tuple[str, dict[str, np.ndarray]]:
+    """The library's reader would open the path again, which may by then be another file, and takes thrice as long."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    entries = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), size)))
+    metadata, start, tensors = entries.pop("__metadata__")[_KEY], file.tell(), {}
+    for name, entry in entries.items():
+        dtype, (begin, end) = np.dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
+        if not 0 <= begin <= end <= size - start or end - begin != prod(entry["shape"]) * dtype.itemsize:
+            raise ValueError(f"the tensor {name} does not fit its place")
+        file.seek(start + begin)
+        tensors[name] = np.fromfile(file, dtype, prod(entry["shape"])).reshape(entry["shape"])
+    return metadata, tensors
 
 
 def _read(path: Path, content: str) -> dict[str, Any]:
     with path.open("rb") as file:
-        checksum, identity = _checksum(file), os.fstat(file.fileno())
+        checksum = _checksum(file)
         if checksum is None:
             raise FieldwiseError(f"{path} is not a fieldwise {content} file, or its start is damaged.")
         if checksum[1] != checksum[2]:
             raise FieldwiseError(f"{path} is damaged or cut short: its checksum is wrong. Copy or save it again.")
-        with safetensors.safe_open(path, "numpy", backend="pread") as opened:
-            if not os.path.samestat(identity, path.stat()):  # replaced since it was checked
-                return read(path, content)
-            metadata, tensors = opened.metadata()[_KEY], opened.get_tensors()
+        metadata, tensors = _metadata_and_tensors(file)
     header = json.loads(metadata, object_hook=partial(_joined, tensors))
     if header["format_version"] > FORMAT_VERSION:
         raise FieldwiseError(

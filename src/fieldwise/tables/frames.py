@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import polars as pl
 
@@ -71,6 +70,8 @@ def series_of(name: str, values: Any) -> pl.Series:
     """Any one-dimensional collection as a Polars series. pandas needs no PyArrow here."""
     if isinstance(values, pl.Series):
         return values.alias(name)
+    import narwhals as nw  # slow to load, and files do without it
+
     if nw.dependencies.is_pandas_series(values):
         if not isinstance(values.dtype, np.dtype) or values.dtype == object:
             if getattr(values.dtype, "tz", None) is None:
@@ -127,6 +128,8 @@ class Frame(Table):
 
 def open_frame(data: Any) -> Frame:
     """A pandas, Polars or Arrow frame, a dict of columns, a list of dicts, or a two-dimensional array."""
+    import narwhals as nw
+
     if isinstance(data, pl.LazyFrame):
         data = data.collect()
     if nw.dependencies.is_pandas_dataframe(data):

@@ -194,7 +194,6 @@ def test_the_chosen_settings_repeat_the_fit():
 
 
 def test_what_cannot_fit_in_memory_is_refused(monkeypatch):
-    memory = limits.psutil.virtual_memory()._replace(total=100_000)
-    monkeypatch.setattr(limits.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(limits, "physical_memory", lambda: 100_000)
     with pytest.raises(fw.FieldwiseError, match=r"gibbs solver, on 600 rows.* bytes.*adagrad"):
         sampler().fit(*task_for(fw.FMRegressor()))

@@ -1,4 +1,4 @@
-"""Limits on input, which docs/input.md lists, and on the memory and threads that this process may use."""
+"""Limits on input, which docs/reference/input.md lists, and on the memory and threads that this process may use."""
 
 import os
 import sys

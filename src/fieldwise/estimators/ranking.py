@@ -23,7 +23,7 @@ class FMRanker(Explains, Exports, HasVectors, Ranks, Recommends, WithFactors, Ra
     """A factorization machine that learns, from what users chose, which items to list first.
 
     It needs both `user` and `item`, unless it is given a matrix. By default it tries a sampled softmax and implicit
-    ALS, and tunes the better by NDCG. docs/recommending.md has their objectives.
+    ALS, and tunes the better by NDCG.
 
     Examples
     --------

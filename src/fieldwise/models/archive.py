@@ -1,4 +1,4 @@
-"""Nested arrays and plain values in one checksummed safetensors file. docs/model-file.md has the format."""
+"""Nested arrays and plain values in one checksummed safetensors file. docs/reference/model-file.md has the format."""
 
 import json
 import os

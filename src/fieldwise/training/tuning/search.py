@@ -1,4 +1,4 @@
-"""Chooses what the user left open, from the training rows alone. docs/training.md describes the steps.
+"""Chooses what the user left open, from the training rows alone. docs/internals/search.md describes the steps.
 
 The budget counts work and not seconds, so the choices are the same on any number of threads.
 """

@@ -1,1 +1,1 @@
-"""Training of the PyTorch models. docs/deep.md states the objective."""
+"""Training of the PyTorch models. docs/internals/networks.md states the objective."""

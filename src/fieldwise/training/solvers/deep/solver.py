@@ -1,4 +1,4 @@
-"""The solver for every PyTorch model. docs/deep.md states the objective."""
+"""The solver for every PyTorch model. docs/internals/networks.md states the objective."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Gibbs sampling and ALS for the FM. docs/bayesian.md states the model."""
+"""Gibbs sampling and ALS for the FM. docs/internals/gibbs.md states the model."""

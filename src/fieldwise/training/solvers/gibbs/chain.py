@@ -1,4 +1,4 @@
-"""The Markov chain of a Bayesian FM. docs/bayesian.md states the model."""
+"""The Markov chain of a Bayesian FM. docs/internals/gibbs.md states the model."""
 
 from __future__ import annotations
 

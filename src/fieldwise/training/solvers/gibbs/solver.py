@@ -1,4 +1,4 @@
-"""Gibbs sampling and ALS for the FM. One epoch is one sweep. docs/bayesian.md states the model."""
+"""Gibbs sampling and ALS for the FM. One epoch is one sweep. docs/internals/gibbs.md states the model."""
 
 from __future__ import annotations
 

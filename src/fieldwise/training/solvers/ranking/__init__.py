@@ -1,1 +1,1 @@
-"""Learning to rank items from interactions. docs/recommending.md states the objective."""
+"""Learning to rank items from interactions. docs/internals/rankers.md states the objective."""

@@ -1,4 +1,4 @@
-"""Trains a ranker by implicit alternating least squares. docs/recommending.md states the objective."""
+"""Trains a ranker by implicit alternating least squares. docs/internals/rankers.md states the objective."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Trains a ranker by AdaGrad against sampled negatives. docs/recommending.md states the objective."""
+"""Trains a ranker by AdaGrad against sampled negatives. docs/internals/rankers.md states the objective."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""AdaGrad, SGD and FTRL: what the FM and FFM solvers share. docs/models.md states the objective."""
+"""AdaGrad, SGD and FTRL: what the FM and FFM solvers share. docs/internals/gradient-solvers.md has the maths."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from fieldwise.errors import FieldwiseError
 
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/\w+)/fd/(\d+)")
 _MOST_LINKS = 40  # as many as Linux follows
+_WAITS_FOR_READERS = (0.02, 0.1, 0.4, 1.5, 3)  # seconds; in all, enough to load a model of some gigabytes
 
 
 @contextmanager
@@ -46,10 +48,23 @@ def _renaming(path: Path) -> Iterator[Path]:
         yield unfinished
         with unfinished.open("r+b") as file:
             os.fsync(file.fileno())
-        unfinished.chmod(mode)
-        unfinished.replace(path)
+        if sys.platform == "win32":  # There a mode says only "read-only", and such a file could not be removed.
+            _replace_once_closed(unfinished, path)
+        else:
+            unfinished.chmod(mode)
+            unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def _replace_once_closed(source: Path, target: Path) -> None:
+    """Windows refuses to replace a file that is open, as while a server loads it or a virus scanner reads it."""
+    for seconds in _WAITS_FOR_READERS:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Prints a model's summary, for the commands that write one and for inspect."""
 
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def print_saved(lines: list[tuple[str, str]], path: Path, remark: str = "") -> N
 
 
 def _next_steps(model: Model, path: Path) -> list[tuple[str, str]]:
-    name = shlex.quote(str(path))
+    name = subprocess.list2cmdline([path]) if sys.platform == "win32" else shlex.quote(str(path))
     use = f"recommend {name} --for USER" if model.target.task == "ranking" else f"predict {name} ROWS"
     return [("next", f"fieldwise evaluate {name} HELD_OUT_ROWS"), ("", f"fieldwise {use}")]
 

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
@@ -30,15 +30,13 @@ _COMMANDS = {
     "serve": ("serve", "Answer predictions over HTTP."),
     "export": ("export", "Write a model as ONNX, its embeddings, or encoded rows."),
     "import": ("import_", "Convert a model of libFM, LIBFFM or xLearn."),
+    "warmup": ("warmup", "Compile kernels ahead of time, as for a container image."),
 }
-
 app = App(
     name="fieldwise",
     help="Factorization machines from a raw table to one model file.",
     version=__version__,
     default_parameter=Parameter(negative=(), show_default=False),
-    suppress_keyboard_interrupt=False,
-    result_action="return_value",
 )
 for _order, (_name, (_module, _help)) in enumerate(_COMMANDS.items()):
     app.command(f"fieldwise.cli.{_module}:run", name=_name, help=_help, sort_key=_order)
@@ -52,12 +50,14 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
     _say("warning", message)
 
 
-def run(arguments: Sequence[str] | None = None) -> int:
+def run(arguments: Sequence[str] | None = None, after_imports: Callable[[], None] = lambda: None) -> int:
     """Run a command and return its exit status: 1 for a check that failed, 2 for a user's mistake, 130 after Ctrl-C."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            status = app(arguments, print_error=False, exit_on_error=False)
+            command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+            after_imports()
+            status = command(*bound.args, **bound.kwargs)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
@@ -80,11 +80,17 @@ def run(arguments: Sequence[str] | None = None) -> int:
     return status or 0
 
 
+def _collect_garbage_seldom() -> None:
+    gc.freeze()
+    gc.set_threshold(100_000)
+    gc.enable()
+
+
 def main() -> None:
-    gc.set_threshold(100_000)  # Imports make many objects and little garbage.
+    gc.disable()  # Imports make many objects and little garbage.
     prepare_standard_streams()
     if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and 0 < int(limit) < (os.cpu_count() or 1):
         os.environ.setdefault("POLARS_MAX_THREADS", limit)  # Polars reads only its own, when it is imported.
-    status = run()
+    status = run(after_imports=_collect_garbage_seldom)
     gc.freeze()  # Nor is there a point in collecting them at exit.
     sys.exit(status)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import llvmlite
@@ -40,8 +41,17 @@ def folders() -> list[Path]:
     package = Path(__file__).parent
     of_this_install = f"fieldwise-{xxhash.xxh3_64_hexdigest(os.fsencode(package))}"
     if config.CACHE_DIR:
-        return [Path(config.CACHE_DIR, of_this_install)]
+        return [Path(config.CACHE_DIR, of_this_install).absolute()]
     return [package / "__pycache__", Path(user_cache_dir("numba", appauthor=False), of_this_install)]
+
+
+def writable_folder() -> Path | None:
+    for folder in folders():
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=folder).close()
+            return folder
+    return None
 
 
 @cache
@@ -93,26 +103,21 @@ class KernelCache(NullCache):
         return None
 
     def save_overload(self, signature: Any, result: CompileResult) -> None:
-        if result.library.has_dynamic_globals:  # These are addresses in this process.
+        # Dynamic globals are addresses in this process.
+        if result.library.has_dynamic_globals or (folder := writable_folder()) is None:
             return
         # The environments of Numba's own functions hold nothing that a kernel reads, and would import their modules.
         *parts, environments = result._reduce()
         pickled = serialize.dumps((*parts, tuple(environment for environment in environments if environment.consts)))
-        for folder in folders():
-            path = folder / self._file_name(signature, result.codegen.magic_tuple())
-            if _write(path, self._checksum(pickled) + pickled):
-                return
+        _write(folder / self._file_name(signature, result.codegen.magic_tuple()), self._checksum(pickled) + pickled)
 
 
-def _write(path: Path, content: bytes) -> bool:
-    """Write the file whole or not at all, and tell which. A kernel that cannot be saved still runs."""
+def _write(path: Path, content: bytes) -> None:
+    """Write the file whole or not at all. A kernel that cannot be saved still runs."""
     unfinished = path.with_suffix(f".{os.urandom(4).hex()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         unfinished.write_bytes(content)
         unfinished.replace(path)
     except OSError:
         with suppress(OSError):
             unfinished.unlink()
-        return False
-    return True

@@ -35,6 +35,9 @@ event.register("numba:compile", _FirstCompile())
 def kernel(function: Compiled) -> Compiled:
     """Compiles a function that is called from Python. It cannot allocate, and so counts no references."""
     compiled = numba.njit(nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)(function)
+    compiled._compilation_chain_init_hook = lambda: (
+        None
+    )  # It loads other packages' extensions, as compiling does anyway.
     with suppress(OSError):  # With no source to tell a stale cache by, compile once per process.
         compiled._cache = KernelCache(function)
     return compiled

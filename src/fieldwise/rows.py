@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from fieldwise.kernels import ragged
+from fieldwise.kernels.team import run_each
 
-_CACHED_ENTRIES = 2**16  # output that stays in the cache while each part adds to it
+_ROWS_PER_THREAD = 2**12  # Fewer are joined sooner than a thread starts.
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -140,30 +141,47 @@ class Rows:
             raise IndexError(f"rows do not fit a model of {n_features} features in {n_fields} fields")
 
 
-def side_by_side(parts: Sequence[tuple[Rows, int, int]]) -> Rows:
+def _is_one_hot(rows: Rows) -> bool:
+    """Tells whether each row is one feature, of value 1 in field 0."""
+    if not len(rows) == len(rows.features) > 0 or rows.fields.any() or rows.features.min() < 0:
+        return False
+    return bool((rows.values == 1).all() and (rows.offsets[1:] > rows.offsets[:-1]).all())
+
+
+def side_by_side(
+    parts: Sequence[tuple[Rows, int, int]], picks: Sequence[np.ndarray | None] = (), n_threads: int = 1
+) -> Rows:
     """Join parts of the same rows, each given with the numbers to add to its features and fields.
 
-    Entries with a negative feature are left out.
+    A part that has `picks` stands for those of its rows. Entries with a negative feature are left out.
     """
-    lengths = np.zeros(len(parts[0][0]), np.int64)
-    for part, _, _ in parts:
-        if len(part) != len(lengths):
+    table, held, blocks = [], [], []
+    n_rows = len(picks[0] if picks and picks[0] is not None else parts[0][0])
+    for (part, first_feature, first_field), pick in zip(parts, picks or [None] * len(parts), strict=True):
+        if len(part if pick is None else pick) != n_rows:
             raise IndexError("parts differ in their number of rows")
-        ragged.add_lengths(part.offsets, part.features, lengths)
+        arrays = [part.offsets, part.features, part.fields, part.values, *([] if pick is None else [pick])]
+        held.append(list(map(np.ascontiguousarray, arrays, (np.int64, np.int32, np.uint16, np.float32, np.int32))))
+        table.append([*(array.ctypes.data for array in held[-1]), *[0] * (pick is None), first_feature, first_field])
+        for block in part.blocks:
+            index = block.index if pick is None else block.index[pick]
+            blocks.append(
+                Block(block.pool, index, block.first_feature + first_feature, block.first_field + first_field)
+            )
+        if pick is not None and _is_one_hot(part):
+            table[-1][ragged.OFFSETS] = 0
+    addresses = np.array(table, np.int64)
+    uneven = addresses[addresses[:, ragged.OFFSETS] != 0]
+    lengths = np.full(n_rows, len(addresses) - len(uneven), np.int64)
+    n_spans = min(n_threads, n_rows // _ROWS_PER_THREAD + 1)
+    spans = [(n_rows * i // n_spans, n_rows * (i + 1) // n_spans) for i in range(n_spans)]
+    run_each(lambda span: ragged.add_lengths(uneven, *span, lengths), spans if len(uneven) else (), n_threads)
     offsets = offsets_of(lengths)
     out = _empty_entries(offsets[-1])
-    cursors = offsets[:-1].copy()
-    step = max(_CACHED_ENTRIES * len(lengths) // max(offsets[-1], 1), 1024)
-    for start in range(0, len(lengths), step):
-        for part, first_feature, first_field in parts:
-            entries = part.offsets[start:], part.features, part.fields, part.values
-            ragged.append_entries(*entries, first_feature, first_field, cursors[start : start + step], *out)
-    blocks = tuple(
-        replace(block, first_feature=block.first_feature + first_feature, first_field=block.first_field + first_field)
-        for part, first_feature, first_field in parts
-        for block in part.blocks
+    run_each(
+        lambda span: ragged.join_entries(addresses, *span, *(own[offsets[span[0]] :] for own in out)), spans, n_threads
     )
-    return Rows(offsets, *out, blocks)
+    return Rows(offsets, *out, tuple(blocks))
 
 
 def end_to_end(parts: Sequence[Rows]) -> Rows:

@@ -26,13 +26,13 @@ class Part(Table):
     def __init__(self, whole: Table, stripes: list[tuple[Table, float, float]], group: str | None = None) -> None:
         self.label, self.names, self.is_text = whole.label, whole.names, whole.is_text
         self.is_sparse, self.is_named, self.width = whole.is_sparse, whole.is_named, whole.width
-        self.types, self.stripes, self.group = dict(whole.types), stripes, group
+        self.types, self.is_parsed, self.stripes, self.group = dict(whole.types), whole.is_parsed, stripes, group
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         for table, _, _ in self.stripes:
             table.match(names)
         batches = self._own_rows(names)
-        yield from joined(batches) if len(self.stripes) > 1 else batches
+        yield from joined(batches, self) if len(self.stripes) > 1 else batches
 
     def _own_rows(self, names: Sequence[str]) -> Iterator[Batch]:
         for table, low, high in self.stripes:

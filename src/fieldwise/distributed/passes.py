@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -55,6 +56,11 @@ class ShardedPasses(Passes):
             except WorkerLost:
                 self.progress.note("A worker was lost. Its replacement reads its rows, and the step starts again.")
         raise FieldwiseError(f"Workers were lost {_MOST_REPLAYS + 1} times in one step. Check the cluster's logs.")
+
+    @contextmanager
+    def spooling(self, data: Labelled) -> Iterator[Labelled]:
+        """Each worker spools its own part."""
+        yield data
 
     def learn(
         self,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from operator import methodcaller
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -50,6 +50,19 @@ def _with_shared_vocabularies(coders: list[Coder]) -> list[Coder]:
 def _observe(batch: Batch, policy: VocabularyPolicy, family: list[Coder]) -> None:
     for coder in family:
         coder.observe(batch, policy)
+
+
+class _Part(NamedTuple):
+    """One coder's entries for a batch: `rows`, or if there are `picks`, those of them."""
+
+    rows: Rows
+    picks: np.ndarray | None
+
+
+def _encode(batch: Batch, order: np.ndarray | None, coder: Coder) -> _Part:
+    values, codes = batch.distinct(coder.source) if coder.goes_by_value else (batch, None)
+    picks = codes if order is None else order if codes is None else codes.take(order)
+    return _Part(coder.encode(values), None if picks is None else picks.astype(np.int32, copy=False))
 
 
 class FeatureSpace:
@@ -134,8 +147,10 @@ class FeatureSpace:
     def observe(self, read: Reader, n_threads: int, policy: VocabularyPolicy, of_pairs: bool) -> None:
         """One pass over the rows: for the coders, or once their features are numbered, for the pairs."""
         if of_pairs:
+            crossed = self._crossed_coders()
             for batch in read(self.sources):
-                fields = self._crossed_fields(self._encode_columns(batch, n_threads))
+                parts = run_each(partial(_encode, batch, None), crossed, n_threads)
+                fields = self._crossed_fields(dict(zip(crossed, parts, strict=True)), n_threads)
                 run_each(methodcaller("observe", fields, policy), self.pairs, n_threads)
             return
         families: dict[str, list[Coder]] = {}  # One thread takes all the coders that share a vocabulary.
@@ -230,29 +245,36 @@ class FeatureSpace:
             if count > limit:
                 raise FieldwiseError(f"The columns make more than the limit of {limit:,} {what}. Use fewer.")
 
-    def _encode_columns(self, batch: Batch, n_threads: int, is_training: bool = False) -> list[tuple[Coder, Rows]]:
-        coders = [c.in_training if is_training and isinstance(c, TrainingOnlyCoder) else c for c in self.coders]
-        parts = run_each(methodcaller("encode", batch), coders, n_threads)
-        return list(zip(self.coders, parts, strict=True))
+    def _crossed_coders(self) -> list[Coder]:
+        crossed = {name for pair in self.pairs for name in pair.kind.fields}
+        return [coder for coder in self.coders if crossed.intersection(coder.field_names)]
 
-    def _crossed_fields(self, parts: list[tuple[Coder, Rows]]) -> dict[str, Rows]:
+    def _crossed_fields(self, parts: dict[Coder, _Part], n_threads: int) -> dict[str, Rows]:
         """The entries of each field that is crossed, under their final feature numbers."""
-        crossed, starts = {name for pair in self.pairs for name in pair.kind.fields}, self.starts()
-        fields: dict[str, Rows] = {}
-        for coder, part in parts:
-            if crossed.intersection(coder.field_names):
-                rows = side_by_side([(part, starts[coder.owner.name][0], 0)]).flat()
-                fields |= {name: rows.where(rows.fields == i) for i, name in enumerate(coder.field_names)}
-        return fields
+        starts = self.starts()
 
-    def encode(self, batch: Batch, n_threads: int = 1, is_training: bool = False) -> Rows:
-        parts, starts = self._encode_columns(batch, n_threads, is_training), self.starts()
-        placed = [(part, starts[coder.owner.name][0], starts[coder.name][1]) for coder, part in parts]
+        def fields_of(coder: Coder) -> dict[str, Rows]:
+            rows = side_by_side([(parts[coder].rows, starts[coder.owner.name][0], 0)], [parts[coder].picks]).flat()
+            names = coder.field_names
+            return {name: rows.where(rows.fields == i) if len(names) > 1 else rows for i, name in enumerate(names)}
+
+        return {
+            name: rows for own in run_each(fields_of, self._crossed_coders(), n_threads) for name, rows in own.items()
+        }
+
+    def encode(
+        self, batch: Batch, n_threads: int = 1, is_training: bool = False, order: np.ndarray | None = None
+    ) -> Rows:
+        """Encodes all rows of the batch, and gives them as they come, or else those in `order`."""
+        coders = [c.in_training if is_training and isinstance(c, TrainingOnlyCoder) else c for c in self.coders]
+        parts = dict(zip(self.coders, run_each(partial(_encode, batch, order), coders, n_threads), strict=True))
+        starts, picks = self.starts(), [part.picks for part in parts.values()]
+        placed = [(part.rows, starts[coder.owner.name][0], starts[coder.name][1]) for coder, part in parts.items()]
         if self.pairs:
-            fields = self._crossed_fields(parts)
+            fields = self._crossed_fields(parts, n_threads)
             crossed = run_each(lambda pair: pair.encode(fields), self.pairs, n_threads)
             placed += [(part, *starts[pair.name]) for pair, part in zip(self.pairs, crossed, strict=True)]
-        return side_by_side(placed)
+        return side_by_side(placed, picks + [None] * len(self.pairs), n_threads)
 
     def feature_names(self) -> list[str]:
         plain = [name for coder in self.coders for name in coder.feature_names()]

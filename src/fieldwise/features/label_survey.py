@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+import polars as pl
+
 from fieldwise.errors import FieldwiseError, listed, quoted, warn
 from fieldwise.features.target import Label, Target, as_label, folded, spellings
 from fieldwise.limits import MAX_CLASSES
@@ -32,8 +34,10 @@ class LabelSurvey:
         is_regression = self.task is None and len(self._counts) > _MOST_NUMBERS and self._is_mostly_numbers
         if self.task == "regression" or is_regression:
             return
-        texts = spellings(batch.cells(self.name))
-        firsts, counts = texts.arg_unique().head(2 * MAX_CLASSES), texts.unique_counts()
+        distinct = batch.distinct(self.name)
+        batch, texts = distinct.batch, spellings(distinct.batch.cells(self.name))
+        firsts = texts.arg_unique().head(2 * MAX_CLASSES)
+        counts = pl.DataFrame({"text": texts, "n": distinct.counts()}).group_by("text", maintain_order=True).sum()["n"]
         for first, count in zip(firsts, counts, strict=False):
             self._counts[label := as_label(texts[first])] += count
             self._places.setdefault(label, batch.place(first))

@@ -17,6 +17,7 @@ from fieldwise.features.vocabulary import keys_of
 from fieldwise.forks import refuse_after_fork
 from fieldwise.objectives.base import Observed
 from fieldwise.tables.cells import canonical
+from fieldwise.tables.coded import Coded, values_of
 from fieldwise.tables.interaction_matrices import InteractionMatrix
 from fieldwise.tables.sources import View, WithValues, open_table
 from fieldwise.tables.table import LABEL, Batch, Table
@@ -33,7 +34,7 @@ class _WithConstant(View):
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         name = self.names[-1]
         for batch in self.table.batches([other for other in names if other != name]):
-            yield replace(batch, columns={**batch.columns, name: pl.Series(name, np.full(len(batch), self._value))})
+            yield batch.with_columns({name: pl.Series(name, np.full(len(batch), self._value))})
 
 
 def with_column(table: Table, role: str, column: Any) -> tuple[Table, Any]:
@@ -141,10 +142,10 @@ class Labelled:
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         """Rows with `names` and `columns`, less those that are wholly blank, as spreadsheets leave them."""
         for batch in self.table.batches(list(dict.fromkeys([*names, *self.columns]))):
-            blank = batch.columns[self.target].is_null().to_numpy() | _is_empty(batch, self.target)
+            blank = _is_blank(batch, self.target)
             if blank.any() and batch.sparse is None:
                 for name in batch.columns:
-                    blank = blank & (batch.columns[name].is_null().to_numpy() | _is_empty(batch, name))
+                    blank = blank & _is_blank(batch, name)
                 batch = batch.take(np.flatnonzero(~blank))
             if len(batch):
                 yield batch
@@ -178,6 +179,9 @@ class Labelled:
         return keys_of(ids.zip_with(ids != "", texts))  # Here a word such as NA is a name.
 
 
-def _is_empty(batch: Batch, name: str) -> np.ndarray | bool:
-    series = batch.columns[name]
-    return series.dtype.to_python() is str and (series.cast(str) == "").fill_null(True).to_numpy()
+def _is_blank(batch: Batch, name: str) -> np.ndarray:
+    column = batch.stored[name]
+    values = values_of(column)
+    is_text = values.dtype.to_python() is str
+    blank = ((values.cast(str) == "").fill_null(True) if is_text else values.is_null()).to_numpy()
+    return blank.take(column.codes) if isinstance(column, Coded) else blank

@@ -82,9 +82,10 @@ class Target:
 
     def read(self, batch: Batch, trials: np.ndarray | None = None) -> np.ndarray:
         """Gives numbers, the numbers of labels, or the share of each row's trials that are positive."""
-        cells = batch.cells(self.name)
         if self.labels and trials is None and not self.by_sign:
-            return self._label_numbers(cells)
+            distinct = batch.distinct(self.name)
+            return distinct.per_row(self._label_numbers(distinct.batch.cells(self.name)))
+        cells = batch.cells(self.name)
         numbers = cells.numbers()
         cells.reject(np.isnan(numbers), "is no target (empty or NaN). Fill it in, or remove the row.")
         if trials is None:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import nanoarrow
 import numpy as np
 import polars as pl
 
 from fieldwise.checks import check_array
 from fieldwise.kernels import hashing
 from fieldwise.rows import offsets_of
+from fieldwise.tables.coded import string_views
 from fieldwise.tables.spelling import CURRENT, Spelling
 
 MAX_CANDIDATES = 2**22  # values below their minimum count that a pass holds; each takes about 60 bytes
 # A feature shared by fewer singletons (values seen once) than this would learn too little, so each keeps its feature.
 _ENOUGH_SINGLETONS = 20
-_VIEW_BYTES = 16  # the size of one of Arrow's string views
 _FEWEST_REMEMBERED = 2**16  # sightings of rare values that a model keeps, or as many as it has values; 4 bytes each
 
 
@@ -54,30 +52,20 @@ def texts_from(state: dict[str, Any]) -> pl.Series:
     return pl.Series([text[a:b].decode() for a, b in pairwise(offsets)], dtype=pl.String)
 
 
-def _string_views(texts: pl.Series) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """For each chunk: its rows, its views, and where its buffers lie. The kernels read Polars' own memory."""
-    done = 0
-    for chunk in filter(len, nanoarrow.c_array_stream(texts)):
-        if chunk.schema.format != "vu" or chunk.null_count:
-            raise TypeError("keys need string views without nulls")
-        views = np.frombuffer(chunk.view().buffer(1), np.uint8)[_VIEW_BYTES * chunk.offset :]
-        # Arrow's buffers are the validity mask, the views, those that hold long texts, and their sizes.
-        yield np.s_[done : done + len(chunk)], views, np.array(chunk.buffers[2:-1], np.int64) - views.ctypes.data
-        done += len(chunk)
-
-
 def keys_of(texts: pl.Series) -> np.ndarray:
     """A stable 64-bit key for each text. There must be no nulls."""
+    if texts.null_count():
+        raise TypeError("keys need texts without nulls")
     keys = np.empty(len(texts), np.uint64)
-    for rows, views, buffers in _string_views(texts):
-        hashing.hash_views(views, buffers, keys[rows])
+    for rows, views, buffers in string_views(texts):
+        hashing.hash_views(views, views.view(np.int32), buffers, keys[rows])
     return keys
 
 
 def _respell(texts: pl.Series, spelling: Spelling, keys: np.ndarray, marks: np.ndarray) -> np.ndarray:
     """Corrects the keys of the marked texts that `spelling` might change, and gives their positions."""
-    for rows, views, buffers in _string_views(texts) if marks.any() else ():
-        hashing.mark_doubtful(views, buffers, marks[rows])
+    for rows, views, buffers in string_views(texts) if marks.any() else ():
+        hashing.mark_doubtful(views, views.view(np.int32), buffers, marks[rows])
     if len(doubtful := np.flatnonzero(marks)):
         codes = KeyIndex().add(keys[doubtful])
         one_of_each = np.empty(codes.max() + 1, np.int64)
@@ -165,7 +153,7 @@ class Vocabulary:
         """Each text's number, or −1."""
         return self._look_up(texts)[1]
 
-    def count_texts(self, texts: pl.Series, policy: VocabularyPolicy) -> None:
+    def count_texts(self, texts: pl.Series, policy: VocabularyPolicy, times: np.ndarray | int = 1) -> None:
         keys, found, respelled = self._look_up(texts)
         if len(missed := np.flatnonzero(found < 0)):
             before = self.index.size
@@ -176,7 +164,7 @@ class Vocabulary:
             if len(respelled) and len(changed := np.flatnonzero(keys_of(new) != keys[rows])):
                 new = new.scatter(changed, self.spelling.of_all(new.gather(changed)))
             self.texts.append(copied(new))
-        self._tally(found, policy)
+        self._tally(found, times, policy)
 
     def respell(self, spelling: Spelling) -> None:
         """In the first pass: take another spelling, and add up the counts of the texts that it makes one."""
@@ -189,11 +177,11 @@ class Vocabulary:
             self._counts = np.bincount(found, self._counts[: len(found)]).astype(np.int64)
             self.texts = texts.gather(np.unique(found, return_index=True)[1])
 
-    def count_keys(self, keys: np.ndarray, policy: VocabularyPolicy) -> None:
+    def count_keys(self, keys: np.ndarray, policy: VocabularyPolicy, times: np.ndarray | int = 1) -> None:
         found = self.index.find(keys)
         missed = np.flatnonzero(found < 0)
         found[missed] = self.index.add(keys[missed])
-        self._tally(found, policy)
+        self._tally(found, times, policy)
 
     def merge(self, other: Vocabulary) -> np.ndarray:
         """In the first pass: add the counts of other rows. Returns the number here of each of their keys."""
@@ -208,10 +196,10 @@ class Vocabulary:
     def _threshold(self) -> int:
         return self.min_count or 2
 
-    def _tally(self, found: np.ndarray, policy: VocabularyPolicy) -> None:
+    def _tally(self, found: np.ndarray, times: np.ndarray | int, policy: VocabularyPolicy) -> None:
         if len(self._counts) < self.index.size:
             self._counts = np.pad(self._counts, (0, 2 * self.index.size - len(self._counts)))
-        np.add.at(self._counts, found, 1)
+        np.add.at(self._counts, found, times)
         if self.index.size - self.size <= policy.max_candidates:
             return
         counts = self._counts[: self.index.size]

@@ -19,6 +19,8 @@ _CLASSES[[*b".:+"]] = _IN_A_FORM  # in fractions, times and exponents
 _CLASSES[[*b"0123456789"]] = _DIGIT
 _CLASSES[[*b"?#<\\nNtTfF"]] = _STARTS_A_WORD  # a missing marker or a boolean
 _CLASSES[ord("-")] = _MINUS
+_LONGEST_WORD, _LONGEST_EXPONENT = len("false"), len("-1e-300")
+_B, _APOSTROPHE, _QUOTE = b"b'\""
 
 
 @inline
@@ -54,20 +56,20 @@ def is_doubtful(byte: Any, length: int) -> bool:
     for position in range(length):
         classes |= _CLASSES[byte[position]]
     first, last = byte[0], byte[length - 1]
-    is_word = (length <= len("false")) & (_CLASSES[first] & _STARTS_A_WORD != 0) & (classes & _DIGIT == 0)
-    has_a_sign = (classes & _IN_A_FORM != 0) | ((length <= len("-1e-300")) & (classes & _MINUS != 0))
+    is_word = (length <= _LONGEST_WORD) & (_CLASSES[first] & _STARTS_A_WORD != 0) & (classes & _DIGIT == 0)
+    has_a_sign = (classes & _IN_A_FORM != 0) | ((length <= _LONGEST_EXPONENT) & (classes & _MINUS != 0))
     is_a_form = has_a_sign & (_CLASSES[first] & (_DIGIT | _MINUS) != 0)
-    are_bytes = (first == ord("b")) & ((last == ord("'")) | (last == ord('"')))
+    are_bytes = (first == _B) & ((last == _APOSTROPHE) | (last == _QUOTE))
     return is_word | is_a_form | are_bytes | (classes & _MAY_CHANGE != 0) | (first <= 32) | (last <= 32)
 
 
 @kernel
-def hash_views(views: np.ndarray, buffers: np.ndarray, keys: np.ndarray) -> None:
+def hash_views(views: np.ndarray, numbers: np.ndarray, buffers: np.ndarray, keys: np.ndarray) -> None:
     """A key for each of Arrow's 16-byte string views, whose data buffers start `buffers` bytes after `views`.
 
-    A view is four int32: the length, then up to 12 bytes of text, or else a prefix, a buffer and an offset in it.
+    A view is four int32 `numbers`: the length, then up to 12 bytes of text, or a prefix, a buffer and an offset in it.
     """
-    start, number = address(views, 0), address(views.view(np.int32), 0)
+    start, number = address(views, 0), address(numbers, 0)
     for i in range(len(keys)):
         length = int(number[4 * i])
         byte = address(start, 16 * i + 4 if length <= 12 else buffers[number[4 * i + 2]] + number[4 * i + 3])
@@ -81,9 +83,9 @@ def hash_views(views: np.ndarray, buffers: np.ndarray, keys: np.ndarray) -> None
 
 
 @kernel
-def mark_doubtful(views: np.ndarray, buffers: np.ndarray, marks: np.ndarray) -> None:
+def mark_doubtful(views: np.ndarray, numbers: np.ndarray, buffers: np.ndarray, marks: np.ndarray) -> None:
     """Of the string views that are marked, leave only the doubtful ones so."""
-    start, number = address(views, 0), address(views.view(np.int32), 0)
+    start, number = address(views, 0), address(numbers, 0)
     for i in range(len(marks)):
         if marks[i]:
             length = int(number[4 * i])
@@ -113,6 +115,36 @@ def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, size: int, a
             slots[slot], known[size] = size, keys[i]
             size += 1
         found[i] = slots[slot]
+    return size
+
+
+@inline
+def _slot_of_words(row: Any, last: int, mask: int) -> int:
+    return np.int64(mix(row[0] + row[last] * np.uint64(0x9E3779B97F4A7C16)) >> np.uint64(1)) & mask  # type: ignore[return-value]
+
+
+@kernel
+def number_words(words: np.ndarray, slots: np.ndarray, known: np.ndarray, codes: np.ndarray, firsts: np.ndarray) -> int:
+    """Numbers rows of one or two words in order of first appearance, and returns how many numbers there are.
+
+    Once `slots` is half full, a row that it does not hold gets a new number each time it occurs.
+    """
+    slot_at, known_at, mask, last, size = address(slots, 0), address(known, 0), len(slots) - 1, words.shape[1] - 1, 0
+    for i in range(len(words)):
+        row = address(words, i)
+        a, b = row[0], row[last]
+        if i + 4 * _AHEAD < len(words):
+            prefetch(address(slots, _slot_of_words(address(words, i + 4 * _AHEAD), last, mask)))
+            prefetch(address(known, 2 * slot_at[_slot_of_words(address(words, i + 2 * _AHEAD), last, mask)]))
+        slot = _slot_of_words(row, last, mask)
+        while slot_at[slot] >= 0 and (known_at[2 * slot_at[slot]] != a or known_at[2 * slot_at[slot] + 1] != b):
+            slot = (slot + 1) & mask
+        codes[i] = slot_at[slot]
+        if slot_at[slot] < 0:
+            codes[i], firsts[size] = size, i
+            if 2 * size < mask:
+                slot_at[slot], known_at[2 * size], known_at[2 * size + 1] = size, a, b
+            size += 1
     return size
 
 

@@ -1,52 +1,70 @@
 """Loops over rows of uneven length."""
 
+from typing import Any
+
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
 from fieldwise.kernels.jit import kernel
 from fieldwise.kernels.simd import address
 
-
-@kernel
-def count_equal(items: np.ndarray, wanted: np.uint8) -> int:
-    count = np.int32(0)
-    for i in range(len(items)):
-        count = np.int32(count + (items[i] == wanted))  # a narrow sum fills the vector registers
-    return int(count)
+# The columns of a table of parts. The first five are addresses, as a kernel cannot take a list of arrays. PICKS is 0
+# for a part whose rows are taken as they stand. OFFSETS is 0 where each row is one feature, of value 1 in field 0.
+OFFSETS, FEATURES, FIELDS, VALUES, PICKS, FIRST_FEATURE, FIRST_FIELD = range(7)
 
 
-@kernel
-def add_lengths(offsets: np.ndarray, features: np.ndarray, lengths: np.ndarray) -> None:
-    """Add to `lengths` each row's number of entries whose feature is not negative."""
-    feature = address(features, 0)
-    for row in range(len(lengths)):
-        for e in range(offsets[row], offsets[row + 1]):
-            lengths[row] += feature[e] >= 0
+@intrinsic
+def _pointer(_: Any, location: Any, dtype: Any) -> Any:
+    pointer = types.CPointer(dtype.instance_type)
+    return pointer(location, dtype), lambda context, builder, _s, args: builder.inttoptr(
+        args[0], context.get_value_type(pointer)
+    )
 
 
 @kernel
-def append_entries(
-    offsets: np.ndarray,
-    features: np.ndarray,
-    fields: np.ndarray,
-    values: np.ndarray,
-    first_feature: int,
-    first_field: int,
-    cursors: np.ndarray,
-    out_features: np.ndarray,
-    out_fields: np.ndarray,
-    out_values: np.ndarray,
+def add_lengths(parts: np.ndarray, start: int, stop: int, lengths: np.ndarray) -> None:
+    """Add to `lengths[start:stop]` each row's number of entries, in all parts, whose feature is not negative."""
+    length = address(lengths, 0)
+    for i in range(len(parts)):
+        part = address(parts, i)
+        offset, feature = _pointer(part[OFFSETS], np.int64), _pointer(part[FEATURES], np.int32)
+        pick, has_picks = _pointer(part[PICKS], np.int32), part[PICKS] != 0
+        for row in range(start, stop):
+            own = pick[row] if has_picks else row
+            e, end, n = offset[own], offset[own + 1], 0
+            while e < end:
+                e, n = e + 1, n + (feature[e] >= 0)
+            length[row] += n
+
+
+@kernel
+def join_entries(
+    parts: np.ndarray, start: int, stop: int, features: np.ndarray, fields: np.ndarray, values: np.ndarray
 ) -> None:
-    """Write each row's entries at its cursor, renumbered, and leave out negative features."""
-    feature, field, value = address(features, 0), address(fields, 0), address(values, 0)
-    out_feature, out_field, out_value = (address(out_features, 0), address(out_fields, 0), address(out_values, 0))
-    for row in range(len(cursors)):
-        at = cursors[row]
-        for e in range(offsets[row], offsets[row + 1]):
-            if feature[e] >= 0:
-                out_feature[at], out_field[at] = feature[e] + first_feature, field[e] + first_field
-                out_value[at] = value[e]
+    """Write the entries of the rows from `start` to `stop` in turn, renumbered, and leave out negative features."""
+    out_feature, out_field, out_value, at = address(features, 0), address(fields, 0), address(values, 0), 0
+    for row in range(start, stop):
+        for i in range(len(parts)):
+            part = address(parts, i)
+            own = _pointer(part[PICKS], np.int32)[row] if part[PICKS] else row
+            feature, first_feature, first_field = (
+                _pointer(part[FEATURES], np.int32),
+                part[FIRST_FEATURE],
+                part[FIRST_FIELD],
+            )
+            if not part[OFFSETS]:
+                out_feature[at], out_field[at], out_value[at] = feature[own] + first_feature, first_field, 1
                 at += 1
-        cursors[row] = at
+                continue
+            field, value = _pointer(part[FIELDS], np.uint16), _pointer(part[VALUES], np.float32)
+            e, end = _pointer(part[OFFSETS], np.int64)[own], _pointer(part[OFFSETS], np.int64)[own + 1]
+            while e < end:
+                if feature[e] >= 0:
+                    out_feature[at], out_field[at] = feature[e] + first_feature, field[e] + first_field
+                    out_value[at] = value[e]
+                    at += 1
+                e += 1
 
 
 @kernel

@@ -7,7 +7,8 @@ import numpy as np
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import address
 
-MAX_ID = 2**48 - 1  # An id and its field share 64 bits.
+ID_BITS = 48  # A key is an id in these low bits, and its field in the 16 above.
+MAX_ID = 2**ID_BITS - 1
 MAX_FIELD = 2**16 - 2
 _MOST_DIGITS = 18  # Any more could overflow int64.
 _LOWER_CASE = 32  # the bit that makes an ASCII letter lower-case
@@ -62,13 +63,12 @@ def parse(
     labels: np.ndarray,
     lines: np.ndarray,
     queries: np.ndarray,
-    ids: np.ndarray,
-    fields: np.ndarray,
+    keys: np.ndarray,
     values: np.ndarray,
 ) -> tuple[int, int]:
     """Parse a buffer that ends in a newline. Returns the number of rows, and where a bad token starts, or −1.
 
-    The outputs have room for a row per newline and an entry per colon. A row without a label gets NaN, and one
+    The outputs have room for a row per newline and every entry. A row without a label gets NaN, and one
     without a query −1.
     """
     text = address(buffer, 0)
@@ -96,7 +96,7 @@ def parse(
                 value, at = _number(text, at + 1)
                 if not abs(value) <= _LARGEST:
                     return n_rows, start
-                ids[n_entries], fields[n_entries], values[n_entries] = feature, field, value
+                keys[n_entries], values[n_entries] = field << ID_BITS | feature, value
                 n_entries += 1
             elif text[start] == _Q and text[start + 1] == _I and text[start + 2] == _D and text[start + 3] == _COLON:
                 query, at = _digits(text, start + 4)

@@ -99,9 +99,7 @@ class Recommender:
         table = inputs.table_of_ids(self.users.ids if users is None else users, self.users.name)
         given = inputs.whole(table, [self.users.name, *filter(table.find, self.query_columns)])
         if context is not None:
-            given = replace(
-                given, columns=given.columns | inputs.context_columns(context, self.query_columns, len(given))
-            )
+            given = given.with_columns(inputs.context_columns(context, self.query_columns, len(given)))
         return self.described(given)
 
     def described(self, given: Batch) -> tuple[Batch, np.ndarray]:
@@ -220,7 +218,7 @@ class Recommender:
             encoder = inputs.opened(self.model.encoder, (pairs, self.users), (items, self.items))
             columns = with_decimal(encoder, items, queries.decimal).columns
             of_items = {name: columns[name] for name in self.item_columns if name in columns}
-            rows_of_pairs = encoder.encode(replace(pairs, columns=pairs.columns | of_items), n_threads)
+            rows_of_pairs = encoder.encode(pairs.with_columns(of_items), n_threads)
             scores = self.model.scorer.score(rows_of_pairs, n_threads)
             if (large := ~np.isfinite(scores).all(0)).any():
                 raise FieldwiseError(f"{pairs.place(large.argmax())} has values too large to score. Scale them down.")

@@ -4,7 +4,6 @@ score(context ∪ candidate) = score(context) + score(candidate) − bias + the 
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -86,7 +85,7 @@ def _rank_table(model: Model, context: dict, table: Table) -> list[np.ndarray]:
     given, scores = batch_of([context], [name for name in varying.sources if name not in own], _CONTEXT).columns, []
     for batch in table.batches(own):
         repeated = {name: cell.new_from_index(0, len(batch)) for name, cell in given.items()}
-        rows = varying.encode_batch(replace(batch, columns=batch.columns | repeated))
+        rows = varying.encode_batch(batch.with_columns(repeated))
         counter_for(model.encoder).warn_if_most(rows)
         scores.append(_joint_scores(model.scorer, shared, rows))
     return scores
@@ -94,7 +93,7 @@ def _rank_table(model: Model, context: dict, table: Table) -> list[np.ndarray]:
 
 def _records_of(table: Table, model: Model) -> list[dict]:
     names = [name for name in model.sources if table.find(name)]
-    return [record for batch in table.batches(names) for record in pl.DataFrame(batch.columns).to_dicts()]
+    return [record for batch in table.batches(names) for record in pl.DataFrame(dict(batch.columns)).to_dicts()]
 
 
 def _rank_whole_rows(model: Model, context: dict, candidates: list[dict], watch: Watch | None) -> list[np.ndarray]:

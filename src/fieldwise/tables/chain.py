@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.rows import offsets_of
+from fieldwise.tables.ahead import map_ahead, reader_count
+from fieldwise.tables.coded import Coded, Column, Columns, codes_end_to_end, values_of, written_out
 from fieldwise.tables.table import BATCH_CELLS, Batch, SparseEntries, Table, View
 
 
@@ -29,7 +32,12 @@ class Chain(View):
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         for table in self.tables:
             table.match(names)
-        yield from joined(batch for table in self.tables for batch in table.batches(names))
+
+        def begun(table: Table) -> Iterator[Batch]:
+            batches = table.batches(names)
+            return chain(list(islice(batches, 1)), batches)
+
+        yield from joined(chain.from_iterable(map_ahead(begun, self.tables, reader_count())), self)
 
 
 class WithConstants(View):
@@ -44,18 +52,20 @@ class WithConstants(View):
         added = {name: self._constants[found] for name, found in self.match(names).items() if found in self._constants}
         for batch in self.table.batches([name for name in names if name not in added]):
             columns = {name: value.new_from_index(0, len(batch)).alias(name) for name, value in added.items()}
-            yield replace(batch, columns=batch.columns | columns)
+            yield batch.with_columns(columns)
 
 
-def joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+def joined(batches: Iterable[Batch], table: Table) -> Iterator[Batch]:
     """Join runs of small batches: each batch has a fixed cost, and kinds are inferred and rows shuffled within one."""
     run: list[Batch] = []
     dtypes: dict[str, pl.DataType] = {}  # of the run's columns that are not all null
     origins: list[tuple[int, str]] = []
     n_cells = n_positions = 0
     for batch in batches:
-        size = len(batch) * max(len(batch.columns), 8) + (len(batch.sparse.ids) if batch.sparse else 0)
-        own = {name: series.dtype for name, series in batch.columns.items() if series.null_count() < len(batch)}
+        width = len(table.names if table.is_parsed else batch.columns)
+        size = len(batch) * max(width, 8) + (int(batch.sparse.offsets[-1]) if batch.sparse else 0)
+        values = {name: values_of(column) for name, column in batch.stored.items()}
+        own = {name: series.dtype for name, series in values.items() if series.null_count() < len(series)}
         if run and (n_cells + size > BATCH_CELLS or not _read_alike(run[0], batch) or own | dtypes != dtypes | own):
             yield _as_one(run, dtypes, origins)
             run, dtypes, n_cells = [], {}, 0
@@ -76,14 +86,24 @@ def _read_alike(first: Batch, second: Batch) -> bool:
 def _as_one(run: list[Batch], dtypes: dict[str, pl.DataType], origins: list[tuple[int, str]]) -> Batch:
     if len(run) == 1:
         return replace(run[0], origins=origins)
-    columns = {}
-    for name, first in run[0].columns.items():
-        dtype, parts = dtypes.get(name, first.dtype), (batch.columns[name] for batch in run)
-        alike = [part if part.dtype == dtype else pl.Series(name, [None] * len(part), dtype) for part in parts]
-        columns[name] = pl.concat(alike, rechunk=True)
+    columns = Columns(
+        {
+            name: _one_column([batch.stored[name] for batch in run], name, dtypes.get(name, first.dtype))
+            for name, first in run[0].stored.items()
+        }
+    )
     positions = np.concatenate([batch.positions for batch in run])
     entries = [batch.sparse for batch in run if batch.sparse]
     return replace(run[0], columns=columns, positions=positions, sparse=_end_to_end(entries), origins=origins)
+
+
+def _one_column(parts: list[Column], name: str, dtype: pl.DataType) -> Column:
+    coded = [part for part in parts if isinstance(part, Coded) and part.dtype == dtype]
+    if len(coded) == len(parts):
+        return Coded.end_to_end(coded)
+    whole = map(written_out, parts)
+    alike = [part if part.dtype == dtype else pl.Series(name, [None] * len(part), dtype) for part in whole]
+    return pl.concat(alike, rechunk=True)
 
 
 def _end_to_end(parts: list[SparseEntries]) -> SparseEntries | None:
@@ -91,4 +111,6 @@ def _end_to_end(parts: list[SparseEntries]) -> SparseEntries | None:
         return None
     offsets = offsets_of(np.concatenate([np.diff(part.offsets) for part in parts]))
     ids, fields, values = (np.concatenate([vars(part)[name] for part in parts]) for name in ("ids", "fields", "values"))
-    return SparseEntries(offsets, ids, fields, values, parts[0].has_fields)
+    own_codes = [np.arange(len(part.ids)) if part.codes is None else part.codes for part in parts]
+    codes = codes_end_to_end(own_codes, [len(part.ids) for part in parts])
+    return SparseEntries(offsets, ids, fields, values, parts[0].has_fields, codes)

@@ -4,18 +4,31 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from fieldwise.errors import FieldwiseError, quoted, warn
+from fieldwise.kernels import text as kernels
 from fieldwise.limits import MAX_LINE_LENGTH
+from fieldwise.rows import offsets_of
+from fieldwise.tables.ahead import map_ahead
+from fieldwise.tables.coded import (
+    Coded,
+    Column,
+    Columns,
+    narrowed,
+    series_of_buffers,
+    slot_count,
+    values_of,
+    written_out,
+)
 from fieldwise.tables.file_table import EmptyFileError, FileTable
 from fieldwise.tables.table import TYPED_NAME, Batch, check_names
-from fieldwise.tables.text import count_byte, encoding_error, open_text, read_chunk, read_line
+from fieldwise.tables.text import Chunk, encoding_error, open_text, padded, raw_chunks, read_line
 
 _SEPARATORS = ",\t;|\x01"  # The last is Hive's.
 _STAND_IN = "\x1f"  # for a separator of several characters, which neither parser takes: ASCII's unit separator
@@ -76,8 +89,51 @@ def _decimal_mark(frame: pl.DataFrame) -> str | None:
     return None
 
 
+def _head(column: Column) -> pl.Series:
+    return column.values.gather(column.codes[:_SAMPLE_ROWS]) if isinstance(column, Coded) else column[:_SAMPLE_ROWS]
+
+
+class _Parsed(NamedTuple):
+    columns: Sequence[Column]
+    lines: np.ndarray  # of the rows, counted from the chunk's first
+    n_lines: int
+    has_comma: bool = True  # in a cell, for all that is known
+
+
+def _coded_cells(chunk: Chunk, width: int, separator: int, quote: int) -> _Parsed | None:
+    """Splits a chunk into coded columns, if every row is whole and its quotes are plain. An empty cell is null."""
+    most_rows = min(chunk.n_lines, len(chunk.data) // width + 1)
+    n_cells = most_rows * width  # The arrays with room for so many values are mostly left untouched.
+    codes, lines, sizes = (
+        np.empty((width, most_rows), np.int32),
+        np.empty(most_rows, np.int64),
+        np.zeros(width, np.int64),
+    )
+    slots, waiting = (
+        np.zeros((slot_count(n_cells), 2), np.int64),
+        np.empty((kernels.CELLS_AHEAD, kernels.CELL_WIDTH), np.int64),
+    )
+    places, offsets = np.empty(n_cells, np.int64), np.empty(n_cells + 1, np.int64)
+    texts, offsets[0] = np.empty(len(chunk.data), np.uint8), 0
+    n_rows, n_values = kernels.split_cells(
+        chunk.data, separator, quote, slots, waiting, codes, lines, sizes, places, texts, offsets
+    )
+    if n_rows < 0:
+        return None
+    places, texts = places[:n_values], texts[: offsets[n_values]].copy()
+    buffers = np.packbits(places & 1, bitorder="little"), offsets[: n_values + 1].copy(), texts
+    by_column = np.argsort((places >> 1).astype(np.uint16), kind="stable")
+    values = series_of_buffers(n_values, buffers).gather(by_column)
+    firsts = (places >> 17).astype(np.int32)[by_column]
+    columns = [
+        Coded(values.slice(start, stop - start), narrowed(own[:n_rows], stop - start), firsts[start:stop])
+        for own, (start, stop) in zip(codes, pairwise(offsets_of(sizes).tolist()), strict=True)
+    ]
+    return _Parsed(columns, lines[:n_rows].copy(), chunk.n_lines, bool((texts == ord(",")).any()))
+
+
 class DelimitedFile(FileTable):
-    is_text = True
+    is_text = is_parsed = True
 
     def __init__(self, path: Path, separator: str, encoding: str, header: bool, decimal: str | None) -> None:
         super().__init__(path)
@@ -138,30 +194,26 @@ class DelimitedFile(FileTable):
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         position = {name: i for i, name in enumerate(self._all_names)}
         wanted = {name: position[column] for name, column in self.match(names).items()}
-        with open_text(self.path, self.encoding) as file:
-            for _ in range(self._lines_before_rows):
-                file.readline()
-            line, has_warned = self._lines_before_rows + 1, False
-            while chunk := self._delimited(read_chunk(file, self.path)):
-                frame, lines, n_lines = self._parse_regular(chunk) or self._parse_any(chunk, file, line)
-                if self.decimal is None and self.separator != ";" and not self._has_comma_in_a_cell(chunk):
-                    self.decimal = "."
-                if self.decimal is None:
-                    sample = frame.head(_SAMPLE_ROWS)
-                    self.decimal = _decimal_mark(sample) or self._default_mark(sample, wanted)
-                if frame.width > 2 and not has_warned and all(frame.null_count().row(0)):
-                    has_warned = self._warn_of_empty_rows(frame, line + lines)
-                every = frame.get_columns()
-                if len(lines) > 1 and _is_total(every[0]):
-                    warn(f"{self.path}, line {line + lines[-1]} looks like a row of totals. If it is, remove it.")
-                columns = {name: every[i].alias(name) for name, i in wanted.items()}
-                if len(lines):
-                    yield Batch(columns, line + lines, f"{self.path}, line", self.decimal)
-                line += n_lines
-
-    def _has_comma_in_a_cell(self, chunk: str) -> bool:
-        """Tell quickly whether a decimal comma is possible, since the search for one costs more than a small file."""
-        return "," in chunk and (self.separator != "," or '"' in chunk)
+        raws = raw_chunks(self.path, self.encoding, self._lines_before_rows)
+        chunks = map_ahead(self._prepared, raws, self._n_readers())
+        line, has_warned = self._lines_before_rows + 1, False
+        unread: list[tuple[Chunk, _Parsed | None]] = []  # the rest of a chunk into which the row before it reached
+        while prepared := unread.pop() if unread else next(chunks, None):
+            chunk, parsed = prepared
+            every, lines, n_lines, has_comma = parsed or self._parse_any(chunk, chunks, unread, line)
+            if self.decimal is None and self.separator != ";" and not has_comma:
+                self.decimal = "."
+            if self.decimal is None:
+                sample = pl.DataFrame({str(i): _head(column) for i, column in enumerate(every)})
+                self.decimal = _decimal_mark(sample) or self._default_mark(sample, wanted)
+            if len(every) > 2 and not has_warned and all(values_of(column).null_count() for column in every):
+                has_warned = self._warn_of_empty_rows(every, line + lines)
+            if len(lines) > 1 and _is_total(written_out(every[0])):
+                warn(f"{self.path}, line {line + lines[-1]} looks like a row of totals. If it is, remove it.")
+            if len(lines):
+                columns = Columns({name: every[i].alias(name) for name, i in wanted.items()})
+                yield Batch(columns, line + lines, f"{self.path}, line", self.decimal)
+            line += n_lines
 
     def _default_mark(self, frame: pl.DataFrame, wanted: dict[str, int]) -> str:
         """Assume a decimal point, but not between semicolons, where points often group thousands."""
@@ -177,42 +229,44 @@ class DelimitedFile(FileTable):
                 )
         return "."
 
-    def _warn_of_empty_rows(self, frame: pl.DataFrame, lines: np.ndarray) -> bool:
-        empty = lines[frame.select(pl.all_horizontal(pl.all().is_null())).to_series().to_numpy()]
+    def _warn_of_empty_rows(self, columns: Sequence[Column], lines: np.ndarray) -> bool:
+        empty = lines[np.all([written_out(column).is_null().to_numpy() for column in columns], axis=0)]
         if len(empty):
             warn(f"{self.path}, line {empty[0]} has only empty cells. Such a row is predicted, but never learnt from.")
         return bool(len(empty))
 
-    def _schema(self) -> dict[str, type[pl.String]]:
-        return {str(i): pl.String for i in range(len(self._all_names))}
+    def _prepared(self, raw: np.ndarray) -> tuple[Chunk, _Parsed | None]:
+        chunk, escapes = Chunk.of(raw, self.path), kernels.HAS_BACKSLASH | kernels.HAS_QUOTE
+        if not self._has_quoting or chunk.flags & escapes == escapes:
+            chunk = chunk._replace(data=padded(self._delimited(chunk.text()).encode()))
+        return chunk, self._parse_regular(chunk)
 
-    def _parse_regular(self, chunk: str) -> tuple[pl.DataFrame, np.ndarray, int] | None:
-        """Parse with Polars if every line is one whole row. It pads short rows silently, so separators are counted."""
-        data, width = chunk.encode(), len(self._all_names)
-        n_quotes = count_byte(data, '"') if self._has_quoting else 0
-        if width == 1 or self.separator == " " or n_quotes % 2 or (n_quotes and self.separator + ' "' in chunk):
+    def _parse_regular(self, chunk: Chunk) -> _Parsed | None:
+        if self.separator == " ":  # A run of spaces is one separator.
             return None
-        try:
-            frame = pl.read_csv(
-                data,
-                has_header=False,
-                separator=self._delimiter,
-                quote_char='"' if self._has_quoting else None,
-                schema=self._schema(),
-            )
-        except pl.exceptions.PolarsError:
-            return None
-        n_lines, n_separators = count_byte(data, "\n"), count_byte(data, self._delimiter)
-        if n_quotes:
-            n_separators -= sum(frame.select(pl.all().str.count_matches(self.separator, literal=True).sum()).row(0))
-        if len(frame) != n_lines or n_separators != n_lines * (width - 1):
-            return None
-        return frame.rechunk(), np.arange(n_lines), n_lines
+        quote = ord('"') if self._has_quoting else kernels.NO_QUOTE
+        return _coded_cells(chunk, len(self._all_names), ord(self._delimiter), quote)
 
-    def _parse_any(self, chunk: str, file: TextIO, first_line: int) -> tuple[pl.DataFrame, np.ndarray, int]:
-        """Parse with the csv module, which knows its line, and reads on when the chunk ends inside quotes."""
-        reader = self._reader(chain(io.StringIO(chunk), iter(lambda: read_line(file, self.path), "")))
-        rows, lines, width, n_lines = [], [], len(self._all_names), chunk.count("\n")
+    def _parse_any(
+        self,
+        chunk: Chunk,
+        later: Iterator[tuple[Chunk, _Parsed | None]],
+        unread: list[tuple[Chunk, _Parsed | None]],
+        first_line: int,
+    ) -> _Parsed:
+        """Parse with the csv module, which knows its line. If the chunk ends inside quotes, it reads on in `later`."""
+        text = io.StringIO(chunk.text())
+
+        def all_lines() -> Iterator[str]:
+            nonlocal text
+            while True:
+                yield from iter(text.readline, "")
+                if not (following := next(later, None)):
+                    return
+                text = io.StringIO(following[0].text())
+
+        reader = self._reader(all_lines())
+        rows, lines, width, n_lines = [], [], len(self._all_names), chunk.n_lines
         while (line := reader.line_num) < n_lines:
             cells = self._next_row(reader, first_line + line)
             if len(cells) < width and not "".join(cells).strip():
@@ -225,4 +279,8 @@ class DelimitedFile(FileTable):
                 )
             rows.append(cells[:width])
             lines.append(line)
-        return (pl.DataFrame(rows, schema=self._schema(), orient="row"), np.array(lines, np.int64), reader.line_num)
+        if rest := text.read():
+            chunk = Chunk.of(padded(rest.encode()), self.path)
+            unread.append((chunk, self._parse_regular(chunk)))
+        frame = pl.DataFrame(rows, schema={str(i): pl.String for i in range(width)}, orient="row")
+        return _Parsed(frame.get_columns(), np.array(lines, np.int64), reader.line_num)

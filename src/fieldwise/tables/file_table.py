@@ -7,14 +7,19 @@ from typing import Any
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.files import version_of
-from fieldwise.limits import thread_count
-from fieldwise.tables.table import Batch, Table, read_ahead
+from fieldwise.tables.ahead import read_ahead, reader_count
+from fieldwise.tables.table import Batch, Table
 
 _BYTES_TO_READ_AHEAD = 2**18  # A smaller file is one batch, and a thread would cost more than reading it.
 
 
 class EmptyFileError(FieldwiseError):
     """A file has no line at all, as a part of a job's output has when no row fell to it."""
+
+
+def check_unchanged(path: Path, version: tuple[int, ...] | None) -> None:
+    if version_of(path) != version:
+        raise FieldwiseError(f"{path} changed while it was being read. Wait until it is written, or use a copy of it.")
 
 
 class FileTable(Table):
@@ -36,18 +41,14 @@ class FileTable(Table):
         if is_first_pass:
             self._first_version = version_of(self.path)
         else:
-            self._check_unchanged()
+            check_unchanged(self.path, self._first_version)
         batches = self._batches(names)
-        pays = self.path.stat().st_size > _BYTES_TO_READ_AHEAD and thread_count(None) > 1
-        yield from read_ahead(batches) if pays else batches
+        yield from read_ahead(batches) if self._n_readers() > 1 else batches
         if not is_first_pass:
-            self._check_unchanged()
+            check_unchanged(self.path, self._first_version)
 
-    def _check_unchanged(self) -> None:
-        if version_of(self.path) != self._first_version:
-            raise FieldwiseError(
-                f"{self.path} changed while it was being read. Wait until it is written, or use a copy of it."
-            )
+    def _n_readers(self) -> int:
+        return reader_count() if self.path.stat().st_size > _BYTES_TO_READ_AHEAD else 1
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_first_version": None}  # A worker on another machine may have its own copy.

@@ -14,7 +14,7 @@ from fieldwise.tables.file_table import EmptyFileError, FileTable
 from fieldwise.tables.frames import series_of
 from fieldwise.tables.paths import suffix_of
 from fieldwise.tables.table import Batch, check_names
-from fieldwise.tables.text import count_byte, encoding_error, open_text, read_chunk
+from fieldwise.tables.text import Chunk, encoding_error, raw_chunks
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _FIRST_KEY = re.compile(r'\s*\{\s*"[^"\n]*"\s*:.*\}[ \t]*(\n|$)')
@@ -74,12 +74,14 @@ def _whole_vectors(name: str, vectors: pl.Series) -> pl.Series:
 class JsonLinesFile(FileTable):
     """The whole file is searched for keys when it is opened, since writers leave out those whose value is null."""
 
+    is_parsed = True
+
     def __init__(self, path: Path, encoding: str) -> None:
         super().__init__(path)
         self.encoding = encoding
         self._schemas: dict[int, pl.Schema] = {}  # of the chunks that Polars can read, by their first line
         names: dict[str, None] = {}
-        for line, data in self._chunks():
+        for line, _, data in self._chunks():
             try:
                 self._schemas[line] = schema = pl.scan_ndjson(data, infer_schema_length=None).collect_schema()
                 names |= dict.fromkeys(_column_names(pl.Struct(schema).fields))
@@ -92,19 +94,20 @@ class JsonLinesFile(FileTable):
     def hint(self) -> str:
         return f" {_HOW_TO_WRITE}" if all("." in name for name in self.names) else ""
 
-    def _chunks(self) -> Iterator[tuple[int, bytes]]:
-        with open_text(self.path, self.encoding) as file:
-            line = 1
-            while data := read_chunk(file, self.path).encode():
-                if not data.isspace():
-                    yield line, data
-                line += count_byte(data, "\n")
+    def _chunks(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yields each chunk that is not blank, after its first line and its number of lines."""
+        line = 1
+        for raw in raw_chunks(self.path, self.encoding):
+            chunk = Chunk.of(raw, self.path)
+            if not (data := chunk.data.tobytes()).isspace():
+                yield line, chunk.n_lines, data
+            line += chunk.n_lines
 
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
         wanted = self.match(names)
-        for line, data in self._chunks():
+        for line, n_lines, data in self._chunks():
             n_rows, found = self._parse_regular(data, line, wanted) or self._parse_any(data, line, wanted)
-            lines = np.arange(count_byte(data, "\n"))
+            lines = np.arange(n_lines)
             if n_rows != len(lines):
                 lines = np.flatnonzero([bool(text.strip()) for text in data.split(b"\n")])
             absent = pl.Series(dtype=pl.Null).extend_constant(None, n_rows)

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -186,8 +186,7 @@ class Renamed(View):
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         wanted = {name: self._original_names[found] for name, found in self.match(names).items()}
         for batch in self.table.batches(list(wanted.values())):
-            columns = {name: batch.columns[original].alias(name) for name, original in wanted.items()}
-            yield replace(batch, columns=columns)
+            yield batch.holding({name: batch.stored[original].alias(name) for name, original in wanted.items()})
 
 
 class WithValues(View):
@@ -207,7 +206,7 @@ class WithValues(View):
         for batch in self.table.batches([other for other in names if other != name]):
             start += len(batch)
             if start <= len(self._values):
-                yield replace(batch, columns={**batch.columns, name: self._values[start - len(batch) : start]})
+                yield batch.with_columns({name: self._values[start - len(batch) : start]})
         if start != len(self._values):
             raise FieldwiseError(
                 f"Found inconsistent numbers of samples: {start:,} rows, but {len(self._values):,} values in {name}."

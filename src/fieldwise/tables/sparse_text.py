@@ -1,9 +1,9 @@
 """libsvm and libffm text."""
 
 import re
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +11,16 @@ import polars as pl
 
 from fieldwise.errors import FieldwiseError, quoted
 from fieldwise.kernels import sparse_text
-from fieldwise.limits import thread_count
+from fieldwise.tables.ahead import map_ahead
+from fieldwise.tables.coded import codes_of
 from fieldwise.tables.file_table import FileTable
 from fieldwise.tables.paths import suffix_of
 from fieldwise.tables.table import LABEL, QUERY, Batch, SparseEntries
-from fieldwise.tables.text import count_byte, open_text, read_chunk
+from fieldwise.tables.text import Chunk, raw_chunks
 
 _FIRST_ENTRY = re.compile(r"^[ \t]*(?:[-+.\deE]+[ \t]+)?(?:qid:\d+[ \t]+)?-?\d+:(-?\d+:)?[-+.\w]*(?:\s|$)")
 _NO_ENTRY = re.compile(r"^[ \t]*([-+.\deE]+[ \t]*)?(qid:\d+[ \t]*)?(#.*)?$")
-_MOST_THREADS = 4  # More would only wait for the one thread that reads and decodes.
+_SHORTEST_ENTRY = len("1:1 ")
 
 
 def open_if_sparse(path: Path, encoding: str, head: str) -> "SparseTextFile | None":
@@ -34,7 +35,7 @@ def open_if_sparse(path: Path, encoding: str, head: str) -> "SparseTextFile | No
 
 
 class SparseTextFile(FileTable):
-    is_sparse = is_text = True
+    is_sparse = is_text = is_parsed = True
 
     def __init__(self, path: Path, encoding: str, with_fields: bool, has_queries: bool = False) -> None:
         super().__init__(path)
@@ -45,47 +46,39 @@ class SparseTextFile(FileTable):
         return " It is libsvm or libffm text, whose only named columns are its label and any qid."
 
     def _batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        columns = self.match(names)
-        parsing: deque[Future[Batch]] = deque()
-        n_threads = min(thread_count(None), _MOST_THREADS)
-        with open_text(self.path, self.encoding) as file, ThreadPoolExecutor(n_threads) as pool:
-            line = 1
-            while (data := read_chunk(file, self.path).encode()) or parsing:
-                if data:
-                    n_lines = count_byte(data, "\n")
-                    parsing.append(pool.submit(self._parse, data, line, n_lines, columns))
-                    line += n_lines
-                if not data or len(parsing) > n_threads:
-                    batch = parsing.popleft().result()
-                    if len(batch):
-                        yield batch
+        parse, line = partial(self._parse, self.match(names)), 1
+        for found, n_lines in map_ahead(parse, raw_chunks(self.path, self.encoding), self._n_readers()):
+            if isinstance(found, str):
+                raise self._error(found, line + n_lines)
+            if len(found):
+                yield replace(found, positions=line + found.positions)
+            line += n_lines
 
-    def _parse(self, data: bytes, first_line: int, n_lines: int, columns: dict[str, str]) -> Batch:
-        most_entries = count_byte(data, ":") // (2 if self.with_fields else 1)
-        (offsets, lines, queries), labels = np.empty((3, n_lines + 1), np.int64), np.empty(n_lines)
-        ids, fields, values = (np.empty(most_entries, dtype) for dtype in (np.int64, np.uint16, np.float32))
-        n_rows, bad = sparse_text.parse(
-            np.frombuffer(data, np.uint8), self.with_fields, offsets, labels, lines, queries, ids, fields, values
+    def _error(self, token: str, line: int) -> FieldwiseError:
+        form = (
+            f"field:id:value with a field from 0 to {sparse_text.MAX_FIELD}," if self.with_fields else "id:value with"
         )
+        return FieldwiseError(
+            f"{self.path}, line {line}: cannot read {quoted(token)}. After the label, write each entry as "
+            f"{form} an id from 0 to {sparse_text.MAX_ID} and a finite value."
+        )
+
+    def _parse(self, columns: dict[str, str], raw: np.ndarray) -> tuple[Batch | str, int]:
+        """Gives the rows of a chunk and its number of lines; or else a bad token, and the number of lines before it."""
+        data, n_lines, _ = Chunk.of(raw, self.path)
+        (offsets, lines, queries), labels = np.empty((3, n_lines + 1), np.int64), np.empty(n_lines)
+        entries = np.empty((len(data) // _SHORTEST_ENTRY + 1, 2), np.int64)
+        keys, values = entries[:, 0], entries[:, 1].view(np.float64)
+        n_rows, bad = sparse_text.parse(data, self.with_fields, offsets, labels, lines, queries, keys, values)
         if bad >= 0:
-            line = first_line + data.count(b"\n", 0, bad)
-            token = data[bad : bad + 200].split()[0].decode(errors="replace")
-            form = (
-                f"field:id:value with a field from 0 to {sparse_text.MAX_FIELD},"
-                if self.with_fields
-                else "id:value with"
-            )
-            raise FieldwiseError(
-                f"{self.path}, line {line}: cannot read {quoted(token)}. After the label, write each entry as "
-                f"{form} an id from 0 to {sparse_text.MAX_ID} and a finite value."
-            )
-        end = offsets[n_rows]
+            token = data[bad : bad + 200].tobytes().split()[0].decode(errors="replace")
+            return token, data[:bad].tobytes().count(b"\n")
+        codes, firsts = codes_of(entries[: offsets[n_rows]])
+        keys, values = keys[firsts], values[firsts].astype(np.float32)
+        ids, fields = keys & sparse_text.MAX_ID, (keys >> sparse_text.ID_BITS).astype(np.uint16)
         cells = {LABEL: pl.Series(labels[:n_rows], nan_to_null=True)}
         if QUERY in columns.values():
             cells[QUERY] = pl.Series(queries[:n_rows]).replace(-1, None)
-        return Batch(
-            {name: cells[column].alias(name) for name, column in columns.items()},
-            first_line + lines[:n_rows],
-            f"{self.path}, line",
-            sparse=SparseEntries(offsets[: n_rows + 1], ids[:end], fields[:end], values[:end], self.with_fields),
-        )
+        sparse = SparseEntries(offsets[: n_rows + 1].copy(), ids, fields, values, self.with_fields, codes)
+        named = {name: cells[column].alias(name) for name, column in columns.items()}
+        return Batch(named, lines[:n_rows], f"{self.path}, line", sparse=sparse), n_lines

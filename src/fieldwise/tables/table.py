@@ -6,12 +6,11 @@ import re
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
 from types import MappingProxyType
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -20,37 +19,66 @@ from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.limits import MAX_COLUMNS
 from fieldwise.rows import offsets_of, ranges
 from fieldwise.tables.cells import Cells
+from fieldwise.tables.coded import Coded, Column, Columns, codes_of
 
 BATCH_CELLS = 2_000_000  # enough to hide the cost of a call to Polars, and only some tens of megabytes
 LABEL = "label"  # the name of the first token of libsvm and libffm text
 QUERY = "qid"  # and of the token that may follow it
 # A name with its type, as in the header of RecBole's atomic files.
 TYPED_NAME = re.compile(r"(.+):(token|token_seq|float|float_seq)")
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class SparseEntries:
-    """Sparse rows in CSR form, with their ids as the user wrote them."""
+    """Sparse rows in CSR form, with their ids as the user wrote them.
+
+    With `codes`, the ids, fields and values are those of the distinct entries, in order of first appearance.
+    """
 
     offsets: np.ndarray  # int64
     ids: np.ndarray  # int64
     fields: np.ndarray  # uint16
     values: np.ndarray  # float32
     has_fields: bool = True  # without them, every field is 0
+    codes: np.ndarray | None = None
+
+    def counts(self) -> np.ndarray | int:
+        """Counts how often each of the distinct entries occurs."""
+        return 1 if self.codes is None else np.bincount(self.codes)
+
+    def per_entry(self, array: np.ndarray) -> np.ndarray:
+        """Spreads what was found for each of the distinct entries over all."""
+        return array if self.codes is None else array.take(self.codes)
 
     def take(self, rows: np.ndarray) -> SparseEntries:
         lengths = np.diff(self.offsets)[rows]
-        picked = ranges(self.offsets[rows], lengths)
+        picked, codes = ranges(self.offsets[rows], lengths), None
+        if self.codes is not None:
+            codes, firsts = codes_of(self.codes[picked].astype(np.uint64)[:, None])
+            picked = self.codes[picked[firsts]]
         entries = self.ids[picked], self.fields[picked], self.values[picked]
-        return SparseEntries(offsets_of(lengths), *entries, self.has_fields)
+        return SparseEntries(offsets_of(lengths), *entries, self.has_fields, codes)
+
+
+class Distinct(NamedTuple):
+    """A column's distinct values, as the rows in which they first appear. Without `codes`, those are all rows."""
+
+    batch: Batch
+    codes: np.ndarray | None
+
+    def counts(self) -> np.ndarray:
+        return np.ones(len(self.batch), np.int64) if self.codes is None else np.bincount(self.codes)
+
+    def per_row(self, array: np.ndarray) -> np.ndarray:
+        """Spreads what was found for each value over the rows."""
+        return array if self.codes is None else array.take(self.codes)
 
 
 @dataclass(frozen=True)
 class Batch:
     """Consecutive rows of a table, which know where they came from."""
 
-    columns: dict[str, pl.Series]
+    columns: Mapping[str, pl.Series]
     positions: np.ndarray  # each row's line in its file, or its number in its frame
     origin: str = "row"  # what stands before a position in a message
     decimal: str = "."
@@ -68,8 +96,28 @@ class Batch:
     def cells(self, name: str) -> Cells:
         return Cells(self.columns[name], self.place, self.decimal)
 
+    @property
+    def stored(self) -> Mapping[str, Column]:
+        """The columns, with those that are coded left so."""
+        return self.columns.stored if isinstance(self.columns, Columns) else self.columns
+
+    def holding(self, columns: Mapping[str, Column]) -> Batch:
+        return replace(self, columns=Columns(columns))
+
+    def with_columns(self, columns: Mapping[str, Column]) -> Batch:
+        return self.holding({**self.stored, **columns})
+
+    def distinct(self, name: str) -> Distinct:
+        column = self.stored[name]
+        if (coded := column if isinstance(column, Coded) else Coded.of(column)) is None:
+            return Distinct(self, None)
+        firsts = Batch(
+            {name: coded.values}, self.positions[coded.firsts], self.origin, self.decimal, None, self.origins
+        )
+        return Distinct(firsts, coded.codes)
+
     def take(self, rows: np.ndarray) -> Batch:
-        columns = {name: series.gather(rows) for name, series in self.columns.items()}
+        columns = Columns({name: column.gather(rows) for name, column in self.stored.items()})
         return replace(
             self, columns=columns, positions=self.positions[rows], sparse=self.sparse and self.sparse.take(rows)
         )
@@ -83,6 +131,7 @@ class Table(ABC):
     is_sparse: bool = False
     is_named: bool = True  # False where the names only number the columns
     is_text: bool = False  # True where cells have no types of their own
+    is_parsed: bool = False  # True where all of a row is parsed from text, whichever columns are asked for
     width: int | None = None  # a sparse matrix's number of columns
     types: Mapping[str, str] = MappingProxyType({})  # those that a header declares: token, float, or either's _seq
 
@@ -124,6 +173,7 @@ class View(Table):
         self.table = table
         self.label, self.names, self.is_text, self.types = table.label, table.names, table.is_text, dict(table.types)
         self.is_sparse, self.is_named, self.width = table.is_sparse, table.is_named, table.width
+        self.is_parsed = table.is_parsed
 
     @property
     def paths(self) -> list[Path]:
@@ -136,15 +186,6 @@ class View(Table):
 def _bare(name: str) -> str:
     name = name.strip().casefold()
     return typed[1] if ":" in name and (typed := TYPED_NAME.fullmatch(name)) else name
-
-
-def read_ahead(batches: Iterator[T]) -> Iterator[T]:
-    """Yield the same batches, each made on another thread while the one before is in use."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = pool.submit(next, batches, None)
-            yield batch
 
 
 def check_names(names: list[str], label: str) -> list[str]:

@@ -83,6 +83,18 @@ class Backend:
 
         `reasons` says why the columns are left out that the search, and not the user, declared so.
         """
+        with self.passes.spooling(data) as data:
+            return self._read(data, valid, settings, store, target, reasons)
+
+    def _read(
+        self,
+        data: Labelled,
+        valid: Labelled | None,
+        settings: Settings,
+        store: Store,
+        target: Target | None,
+        reasons: dict[str, str] | None,
+    ) -> Problem:
         solver_class, is_searched = registry.solver_class(settings), search.is_searched(settings)
         settings = interactions.with_id_columns(settings, data.given)
         encoder = self.plan(data, settings)
@@ -112,10 +124,11 @@ class Backend:
         self, model: Model, encoder: Encoder, data: Labelled, settings: Settings, store: Store, forget_after: int | None
     ) -> Problem:
         """Encodes the rows of an update, and lets `encoder`, a copy of the model's, grow."""
-        encoder.review(data)
-        n_rows, moved = self.passes.learn(encoder, data, [], settings, forget_after=forget_after)
-        self.progress.stage("Encoding", n_rows)
-        pieces, _, totals = self.passes.encode(encoder, data, model.target, store, None, settings)
+        with self.passes.spooling(data) as data:
+            encoder.review(data)
+            n_rows, moved = self.passes.learn(encoder, data, [], settings, forget_after=forget_after)
+            self.progress.stage("Encoding", n_rows)
+            pieces, _, totals = self.passes.encode(encoder, data, model.target, store, None, settings)
         totals.scaling(model.target)  # refuses rows that all weigh nothing
         store.rescale = scaling = Scaling(**model.optimizer["scaling"])
         return Problem(encoder, model.target, Dataset(store, pieces), None, scaling, totals, moved=moved)

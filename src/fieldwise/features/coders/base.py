@@ -26,6 +26,7 @@ class Coder(ABC, Generic[K]):
 
     size = 0  # its number of features
     spelling = CURRENT  # of the ids that it reads
+    goes_by_value = False  # True if a row's entries follow from its cell of `source` alone, whatever other rows hold
 
     def __init__(self, name: str, kind: K) -> None:
         self.name, self.kind = name, kind

@@ -27,6 +27,8 @@ _MOST_SINGLE_TERMS = 100_000
 class VocabularyCoder(Coder[K]):
     """Feature 0 is for rare and unseen values; it stays zero unless training meets some."""
 
+    goes_by_value = True
+
     def __init__(self, name: str, kind: K) -> None:
         super().__init__(name, kind)
         self.vocabulary = Vocabulary(getattr(kind, "min_count", None), UNSETTLED)
@@ -78,15 +80,17 @@ class CategoricalCoder(VocabularyCoder[kinds.Categorical]):
         return cells.ids()
 
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
-        dtype = batch.columns[self.source].dtype
+        dtype, distinct = batch.stored[self.source].dtype, batch.distinct(self.source)
         self._holds_fractions |= dtype.is_float() or dtype.is_decimal()
-        self.vocabulary.count_texts(self._ids(batch), policy)
+        self.vocabulary.count_texts(self._ids(distinct.batch), policy, distinct.counts())
 
     def encode(self, batch: Batch) -> Rows:
         return Rows.of(self.features_of(self._ids(batch)))
 
 
 class HashedCoder(Coder[kinds.Categorical]):
+    goes_by_value = True
+
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         pass
 
@@ -132,13 +136,19 @@ def bag(rows: np.ndarray, features: np.ndarray, values: np.ndarray, n_rows: int)
 
 
 class MultiValuedCoder(VocabularyCoder[kinds.MultiValued]):
+    def __init__(self, name: str, kind: kinds.MultiValued) -> None:
+        super().__init__(name, kind)
+        self.goes_by_value = not kind.weights
+
     @property
     def sources(self) -> list[str]:
         return [self.source, self.kind.weights] if self.kind.weights else [self.source]
 
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
-        _, items = items_of(batch.cells(self.source), self.kind.separator)
-        self.vocabulary.count_texts(_present(items)[1], policy)
+        distinct = batch.distinct(self.source)
+        rows, items = items_of(distinct.batch.cells(self.source), self.kind.separator)
+        kept, texts = _present(items)
+        self.vocabulary.count_texts(texts, policy, distinct.counts()[rows[kept]])
 
     def _weights(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
         if not self.kind.weights:
@@ -190,7 +200,9 @@ class TextCoder(VocabularyCoder[kinds.Text]):
         return np.concatenate(all_rows), pl.concat(grams)
 
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
-        self.vocabulary.count_texts(self._terms(batch)[1], policy)
+        distinct = batch.distinct(self.source)
+        rows, terms = self._terms(distinct.batch)
+        self.vocabulary.count_texts(terms, policy, distinct.counts()[rows])
 
     def encode(self, batch: Batch) -> Rows:
         rows, terms = self._terms(batch)
@@ -215,7 +227,9 @@ class SequenceCoder(VocabularyCoder[kinds.Sequence]):
 
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         if isinstance(self.owner, VocabularyCoder):
-            self.owner.vocabulary.count_texts(self._recent(batch)[1], policy)
+            distinct = batch.distinct(self.source)
+            rows, texts = self._recent(distinct.batch)
+            self.owner.vocabulary.count_texts(texts, policy, distinct.counts()[rows])
 
     def end_pass(self, policy: VocabularyPolicy) -> np.ndarray:
         return np.arange(0) if self.shared else super().end_pass(policy)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
-from fieldwise.features.coders.sparse import Sparse, SparseCoder
+from fieldwise.features.coders.sparse import Sparse, SparseCoder, rows_of
 from fieldwise.rows import Rows
 from fieldwise.tables.table import Batch
 
@@ -42,8 +42,7 @@ class ForeignCoder(SparseCoder):
         if self.n_fields > 1 and not entries.has_fields:
             raise FieldwiseError(f"{batch.place(0)} has no fields, which this FFM needs. Write it as libffm text.")
         features, fields = np.minimum(entries.ids, self.n_ids), np.minimum(entries.fields, self.n_fields)
-        rows = Rows.of(features, entries.values, entries.offsets, fields)
-        return rows.sorted_by(rows.fields)
+        return rows_of(entries, features, entries.values, fields)
 
     def feature_names(self) -> list[str]:
         return [*map(str, range(self.n_ids)), UNKNOWN]

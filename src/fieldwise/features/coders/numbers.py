@@ -15,7 +15,7 @@ from fieldwise.features.coders.base import MISSING, Coder, K
 from fieldwise.features.vocabulary import VocabularyPolicy
 from fieldwise.rows import Rows
 from fieldwise.tables.lists import row_offsets
-from fieldwise.tables.table import Batch
+from fieldwise.tables.table import Batch, Distinct
 from fieldwise.tables.vectors import Components, components_of
 
 LINEAR_RANGE = 3.0  # Scaled numbers grow logarithmically beyond this, which 99.7% of a normal column stay within.
@@ -110,6 +110,7 @@ def bins_of(numbers: np.ndarray, edges: np.ndarray) -> np.ndarray:
 class SampledCoder(Coder[K]):
     # Whether numbers are first rounded to float32, which makes one of a float32 value and its text, widened or not.
     is_float32 = False
+    goes_by_value = True
 
     def __init__(self, name: str, kind: K) -> None:
         super().__init__(name, kind)
@@ -120,7 +121,8 @@ class SampledCoder(Coder[K]):
 
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         if not policy.update:
-            self._sample.add(self.numbers(batch))
+            distinct = batch.distinct(self.source) if self.goes_by_value else Distinct(batch, None)
+            self._sample.add(distinct.per_row(self.numbers(distinct.batch)))
 
     def merge(self, other: Self) -> None:
         self._sample.merge(other._sample)

@@ -12,15 +12,24 @@ from fieldwise.errors import FieldwiseError
 from fieldwise.features.coders.base import Coder
 from fieldwise.features.kinds import Kind
 from fieldwise.features.vocabulary import Vocabulary, VocabularyPolicy
+from fieldwise.kernels import sparse_text
 from fieldwise.rows import Rows
-from fieldwise.tables.table import Batch
+from fieldwise.tables.table import Batch, SparseEntries
 
-ID_BITS = np.uint64(48)  # A key is an id in these low bits, and its field in the 16 above.
+ID_BITS = np.uint64(sparse_text.ID_BITS)
 
 
 @dataclass(frozen=True)
 class Sparse(Kind):
     tag = "sparse"
+
+
+def rows_of(entries: SparseEntries, features: np.ndarray, values: np.ndarray, fields: np.ndarray) -> Rows:
+    """Makes rows from what each of the distinct entries is encoded as."""
+    distinct = Rows.of(features, values, entries.offsets, fields)
+    features, fields, values = map(entries.per_entry, (distinct.features, distinct.fields, distinct.values))
+    rows = Rows(distinct.offsets, features, fields, values)
+    return rows.sorted_by(rows.fields)
 
 
 class SparseCoder(Coder[Sparse]):
@@ -63,7 +72,7 @@ class SparseCoder(Coder[Sparse]):
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         assert batch.sparse is not None
         keys = self._keys(batch)
-        self.vocabulary.count_keys(keys, policy)
+        self.vocabulary.count_keys(keys, policy, batch.sparse.counts())
         if len(large := np.flatnonzero(np.abs(batch.sparse.values) > 1)):
             self._largest = np.pad(self._largest, (0, self.vocabulary.index.size - len(self._largest)))
             np.maximum.at(self._largest, self.vocabulary.index.find(keys[large]), np.abs(batch.sparse.values[large]))
@@ -99,8 +108,7 @@ class SparseCoder(Coder[Sparse]):
         fields: np.ndarray = keys.view(np.uint16)[3::4]  # each key's highest 16 bits
         if self.fields[-1] >= len(self.fields):
             fields = np.searchsorted(self.fields, fields)
-        rows = Rows.of(features, values, batch.sparse.offsets, fields)
-        return rows.sorted_by(rows.fields)
+        return rows_of(batch.sparse, features, values, fields)
 
     def feature_fields(self) -> np.ndarray:
         """Gives the field of each feature, as encoded rows number them."""

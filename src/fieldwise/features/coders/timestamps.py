@@ -29,6 +29,7 @@ def _months(seconds: np.ndarray) -> np.ndarray:
 class TimestampCoder(SampledCoder[kinds.Timestamp]):
     """Each part is a field whose last feature marks a missing time. Times past the last record count as it."""
 
+    goes_by_value = False  # How a time is written is found from the cells beside it.
     day_first: bool | None = None
     # 1000 for milliseconds that come so near 1970 as to look like seconds. Without one, the span tells them apart.
     least_unit: float | None = None

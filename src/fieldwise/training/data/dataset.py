@@ -5,26 +5,33 @@ The file has no name and lasts as long as the fit, so it can be neither shared n
 
 from __future__ import annotations
 
+import ctypes
+import os
+import sys
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from threading import Lock
+from typing import IO, Any
 
 import numpy as np
 import xxhash
 
-from fieldwise.errors import FieldwiseError
 from fieldwise.kernels import ragged
 from fieldwise.kernels.sgd.lambdas import starts_of
+from fieldwise.kernels.team import run_each
 from fieldwise.objectives.base import Observed
 from fieldwise.rows import Block, Rows, offsets_of
+from fieldwise.tables.spool import no_room
 
 RESIDENT_BYTES = 2**29  # a data set up to this size is read back once
 BUFFER_BYTES = 2**27  # a larger one, this much at a time
-_SPOOL_BYTES = 2**26
+_SPOOL_BYTES = 2**26  # A store up to this size needs no file.
 _PIECE_ENTRIES = 2**17
+_ITEMS_PER_PAGE = 2**9
+_PIECES_PER_THREAD = 8
 _RUN = 16  # rows that a shuffle of a large chunk keeps together, which spares cache misses
 _LARGE_CHUNK_ENTRIES = 2**23
 # Shared entries are written out a part at a time. A part's size follows the number of rows, and not their lengths,
@@ -79,11 +86,20 @@ class Piece:
     bucket: int | None = None  # of its queries
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps for each thread what its batches have freed, and cannot make one large array out of that."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class Store:
     """The file of pieces. `rescale` turns the targets and weights as written into those to train on."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
+        self.n_threads = 1
+        self._held: dict[int, list[np.ndarray]] = {}  # each piece's arrays by its position, until there is a file
+        self._file: IO[bytes] | None = None
+        self._seeking = Lock()
         self._end = 0
         self._blocks: tuple[Block, ...] = ()
         self._extras: dict[str, np.ndarray] = {}  # an empty array like each that the examples have
@@ -91,7 +107,9 @@ class Store:
         self.rescale: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] = lambda *same: same
 
     def close(self) -> None:
-        self._file.close()
+        self._held = {}
+        if self._file:
+            self._file.close()
 
     def write(self, examples: Examples) -> list[Piece]:
         self._blocks = examples.rows.blocks
@@ -118,16 +136,39 @@ class Store:
         stored = np.s_[: period or None]
         arrays = [lengths, examples.targets, examples.weights, rows.features, rows.fields[stored], rows.values[stored]]
         arrays += [block.index for block in rows.blocks] + [getattr(examples, name).ravel() for name in self._extras]
-        try:
-            self._file.seek(self._end)
-            for array, dtype in zip(arrays, self._dtypes(), strict=True):
-                self._end += self._file.write(data := np.ascontiguousarray(array, dtype).data)
-                self.digest.update(data)
-        except OSError as error:
-            raise FieldwiseError(
-                f"Cannot keep the encoded rows in {tempfile.gettempdir()}: {error}. Set TMPDIR to a folder with room."
-            ) from None
+        arrays = [
+            np.array(array, dtype, copy=None if self._file else True, order="C")
+            for array, dtype in zip(arrays, self._dtypes(), strict=True)
+        ]
+        for array in arrays:
+            self._end += array.nbytes
+            self.digest.update(array.data)
+        self._held[piece.position] = arrays
+        if self._end > _SPOOL_BYTES:
+            self._write_held()
         return piece
+
+    def _write_held(self) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.seek(0, os.SEEK_END)
+            self._file.writelines(array.data for arrays in self._held.values() for array in arrays)
+            self._file.flush()
+        except OSError as error:
+            raise no_room("the encoded rows", error) from None
+        self._held = {}
+
+    def _read_into(self, piece: Piece, arrays: list[np.ndarray]) -> None:
+        if not self._file:
+            for array, held in zip(arrays, self._held[piece.position], strict=True):
+                array[:] = held
+            return
+        for array in arrays:
+            array[::_ITEMS_PER_PAGE] = 0  # New pages cost more than the copy, so threads get them before they queue.
+        with self._seeking:
+            self._file.seek(piece.position)
+            for array in arrays:
+                self._file.readinto(array.data)  # type: ignore[attr-defined]
 
     def _dtypes(self) -> list[Any]:
         return [
@@ -141,15 +182,23 @@ class Store:
         widths = [1] * len(self._blocks) + [prod(like.shape[1:]) for like in self._extras.values()]
         sizes = np.array([[p.n_rows] * 3 + [p.n_entries] * 3 + [p.n_rows * width for width in widths] for p in pieces])
         ends = np.cumsum(sizes, 0)
+        if ends[-1].max() > _LARGE_CHUNK_ENTRIES:
+            _return_freed_memory()
         arrays = [np.empty(size, dtype) for size, dtype in zip(ends[-1], self._dtypes(), strict=True)]
-        for piece, piece_sizes, piece_ends in zip(pieces, sizes, ends, strict=True):
-            self._file.seek(piece.position)
-            for number, (array, size, end) in enumerate(zip(arrays, piece_sizes, piece_ends, strict=True)):
-                copies = array[end - size : end].reshape(
-                    (-1, piece.period) if piece.period and number in _REPEATED else (1, size)
-                )
-                self._file.readinto(copies[0].data)
+
+        def fill(number: int) -> None:
+            piece = pieces[number]
+            own = [
+                array[end - size : end] for array, size, end in zip(arrays, sizes[number], ends[number], strict=True)
+            ]
+            self._read_into(piece, [a[: piece.period or None] if i in _REPEATED else a for i, a in enumerate(own)])
+            for i in _REPEATED if piece.period else ():
+                copies = own[i].reshape(-1, piece.period)
                 copies[1:] = copies[0]
+
+        # Each thread has a stretch of its own, since threads that fill one large page wait for each other.
+        stretches = np.array_split(np.arange(len(pieces)), min(self.n_threads, len(pieces) // _PIECES_PER_THREAD + 1))
+        run_each(lambda numbers: list(map(fill, numbers)), stretches, self.n_threads)
         lengths, targets, weights, features, fields, values, *rest = arrays
         indices, flat_extras = rest[: len(self._blocks)], rest[len(self._blocks) :]
         extras = {
@@ -194,7 +243,6 @@ class Dataset:
         data = cls(
             Store(), [Piece(0, len(examples), len(examples.rows.features), int(examples.rows.flat_lengths().sum()))]
         )
-        data.store.close()
         data.whole, data.n_bytes = examples, 0
         return data
 

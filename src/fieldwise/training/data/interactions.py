@@ -72,7 +72,7 @@ def with_decimal(encoder: Encoder, batch: Batch, decimal: str) -> Batch:
         return batch
     texts = [name for name in _number_columns(encoder) & batch.columns.keys() if batch.columns[name].dtype == pl.String]
     swapped = {name: batch.columns[name].str.replace_many([",", "."], [".", ","]) for name in texts}
-    return replace(batch, columns=batch.columns | swapped, decimal=decimal)
+    return replace(batch.with_columns(swapped), decimal=decimal)
 
 
 def stacked(parts: Sequence[pl.Series]) -> pl.Series:

@@ -1,8 +1,9 @@
-"""Reads a table twice: to learn its encoder and its labels, and then to encode it."""
+"""Makes two passes over a table: to learn its encoder and its labels, and then to encode it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from fieldwise.features.label_survey import LabelSurvey
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.objectives import Binary
+from fieldwise.tables.ahead import read_ahead
+from fieldwise.tables.spool import Spooled
 from fieldwise.tables.table import Batch
 from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
 from fieldwise.training.data.problem import Problem
@@ -57,11 +60,38 @@ def target_of_trials(data: Labelled, settings: Settings) -> Target | None:
     return Target(data.target, Binary(), (0, 1)) if data.trials else None
 
 
+def _encoded_batches(
+    encoder: Encoder, data: Labelled, target: Target, split: Split | None, settings: Settings
+) -> Iterator[tuple[Examples, Examples, Totals]]:
+    """Yields each batch's rows to keep, those to hold out, and the totals of all."""
+    rng = settings.random(Stream.SHUFFLE)
+    for batch in data.batches([*encoder.training_sources, *(split.columns if split else ())]):
+        observed, ages = outcomes_to_learn(data, batch, target, settings), split.ages(batch) if split else None
+        if ages is not None:
+            recency = 0.0 if settings.recency == AUTO else settings.recency
+            observed = observed._replace(weights=observed.weights * recency_weights(ages, recency))
+        has_weight = observed.weights > 0
+        n_trials = batch.cells(data.trials).numbers()[has_weight].sum() if data.trials else has_weight.sum()
+        is_held = split.held_out(batch, observed.targets * has_weight) if split else np.zeros(len(batch), bool)
+        kept, held_out = (rng.permutation(np.flatnonzero(has_weight & own)) for own in (~is_held, is_held))
+        order = np.concatenate([kept, held_out])
+        rows = encoder.encode(batch, settings.n_threads, is_training=True, order=order)
+        examples = Examples(rows, *observed.take(order), None if ages is None else ages[order])
+        totals = Totals.of(observed, float(n_trials), target.objective.n_outputs)
+        yield examples.slice(0, len(kept)), examples.slice(len(kept), len(order)), totals
+
+
 class Passes:
     """The two passes, in this process. distributed/ has workers make them."""
 
     def __init__(self, progress: Progress = QUIET) -> None:
         self.progress = progress
+
+    @contextmanager
+    def spooling(self, data: Labelled) -> Iterator[Labelled]:
+        """Gives the same rows, whose text is parsed once for all the passes in the block."""
+        with closing(Spooled(data.table)) as table:
+            yield replace(data, table=table)
 
     def learn(
         self,
@@ -98,22 +128,13 @@ class Passes:
         """Makes the second pass. Rows are shuffled within their batch, and those without weight are left out."""
         kept: list[Piece] = []
         held_out: list[Piece] = []
-        totals, rng = Totals(), settings.random(Stream.SHUFFLE)
-        for batch in data.batches([*encoder.training_sources, *(split.columns if split else ())]):
-            examples = Examples(
-                encoder.encode(batch, settings.n_threads, is_training=True),
-                *outcomes_to_learn(data, batch, target, settings),
-            )
-            if split and (ages := split.ages(batch)) is not None:
-                recency = 0.0 if settings.recency == AUTO else settings.recency
-                examples = replace(examples, weights=examples.weights * recency_weights(ages, recency), ages=ages)
-            has_weight = examples.weights > 0
-            n_trials = batch.cells(data.trials).numbers()[has_weight].sum() if data.trials else has_weight.sum()
-            totals += Totals.of(examples.observed, float(n_trials), target.objective.n_outputs)
-            is_held = split.held_out(batch, examples.targets * has_weight) if split else np.zeros(len(batch), bool)
-            kept += store.write(examples.take(rng.permutation(np.flatnonzero(has_weight & ~is_held))))
-            held_out += store.write(examples.take(rng.permutation(np.flatnonzero(has_weight & is_held))))
-            self.progress.advance(len(batch))
+        totals, store.n_threads = Totals(), settings.n_threads
+        batches = _encoded_batches(encoder, data, target, split, settings)
+        for to_keep, to_hold_out, own_totals in read_ahead(batches) if settings.n_threads > 1 else batches:
+            kept += store.write(to_keep)
+            held_out += store.write(to_hold_out)
+            totals += own_totals
+            self.progress.advance(own_totals.n_rows)
         return Encoded(kept, held_out, totals)
 
     def problem(

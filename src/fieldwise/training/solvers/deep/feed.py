@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fieldwise.networks.entries import Entries, TensorRows, placed
-from fieldwise.tables.table import read_ahead
+from fieldwise.tables.ahead import read_ahead
 from fieldwise.training.data.dataset import Dataset, Examples, random_order, split_whole
 from fieldwise.training.solvers.deep import devices
 

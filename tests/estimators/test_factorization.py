@@ -118,7 +118,7 @@ def test_any_two_labels(labels, tmp_path):
 )
 def test_sampled_negatives_are_corrected(settings, weights):
     X = pl.DataFrame({"city": ["a"] * 109})
-    model = fw.FMClassifier(**settings).fit(X, [1] * 10 + [0] * 99, weights)
+    model = fw.FMClassifier(**settings, effort="low").fit(X, [1] * 10 + [0] * 99, weights)
     assert model.predict_proba(X)[0, 1] == pytest.approx(0.01, rel=0.2)
 
 

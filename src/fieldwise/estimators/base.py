@@ -48,6 +48,11 @@ _FIXED_BY_THE_FIRST_FIT = (
 )
 
 
+def _training_rows(settings: Settings, X: Any, y: Any, weights: Any, trials: Any, **roles: Any) -> Labelled:
+    rows = ranking_rows(X, vars(settings))
+    return Labelled.of(rows, flat_targets(y), weights, trials, settings.implied_target, **roles)
+
+
 class Estimator(BaseEstimator):
     """Each parameter but `verbose` is the setting of the same name."""
 
@@ -64,8 +69,11 @@ class Estimator(BaseEstimator):
         parameters = {name: value for name, value in self.get_params(deep=False).items() if name != "verbose"}
         return {"model": self._model_name, "task": self._task} | parameters
 
-    def _settings(self, **changes: Any) -> Settings:
-        return fit.checked(Settings(**self._setting_values() | changes))
+    def _settings(self, X: Any, **changes: Any) -> Settings:
+        """Where `X` is a matrix of users by items, it implies the names of those two columns."""
+        values = self._setting_values()
+        values |= implied_ids(X, values)
+        return fit.checked(Settings(**values | changes))
 
     def _progress(self) -> AbstractContextManager[Progress]:
         return ConsoleProgress(is_verbose=True) if self.verbose else nullcontext(Progress())
@@ -75,9 +83,8 @@ class Estimator(BaseEstimator):
         return self
 
     def _fit(self, X: Any, y: Any, weights: Any, trials: Any, eval_set: Any, callbacks: Any, **roles: Any) -> Self:
-        settings = self._settings(**implied_ids(X, self._setting_values()))
-        X = ranking_rows(X, vars(settings))
-        data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target, **roles)
+        settings = self._settings(X)
+        data = _training_rows(settings, X, y, weights, trials, **roles)
         valid = None if eval_set is None else other_rows(ranking_rows(eval_set, vars(settings)), "eval_set", data)
         with self._progress() as progress, checkpoints.removed_on_success(settings.checkpoint):
             progress.callbacks = functions_in(callbacks)
@@ -104,10 +111,8 @@ class Estimator(BaseEstimator):
                 changes = {name: getattr(self, name, None) for name in _CHANGE_BETWEEN_UPDATES}
                 self._fitted = fit.update(self._model, data, forget_after, progress, **changes)
             else:
-                ids = implied_ids(X, self._setting_values())
-                settings = self._settings(max_epochs=1, early_stopping=False, checkpoint=None, **ids)
-                X = ranking_rows(X, vars(settings))
-                data = Labelled.of(X, flat_targets(y), weights, trials, settings.implied_target, **roles)
+                settings = self._settings(X, max_epochs=1, early_stopping=False, checkpoint=None)
+                data = _training_rows(settings, X, y, weights, trials, **roles)
                 if settings.workers:
                     warn("partial_fit runs on this machine, so workers is not used. Start with fit to use them.")
                 self._fitted = fit.fit(replace(data, starts_a_stream=True), settings, None, progress, target)

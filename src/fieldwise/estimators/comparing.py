@@ -81,7 +81,8 @@ def compare(
     --------
     >>> import fieldwise as fw
     >>> rows = {"user": ["ann", "ann", "bo", "bo"] * 50, "ad": ["shoes", "hats"] * 100}
-    >>> fw.compare(rows, [1, 0, 0, 1] * 50, models=["linear", "fm"]).table["model"].to_list()
+    >>> result = fw.compare(rows, [1, 0, 0, 1] * 50, models=["linear", "fm"], n_factors=4, learning_rate=0.1, l2=0.1)
+    >>> result.table["model"].to_list()
     ['fm', 'linear']
     """
     if unknown := sorted(parameters.keys() - (DECLARED.keys() - {"model", "network"})):

@@ -90,7 +90,7 @@ def diff(
     --------
     >>> import fieldwise as fw
     >>> rows = {"user": ["ann", "ann", "bo", "bo"] * 50, "ad": ["shoes", "hats"] * 100, "clicked": [1, 0, 0, 1] * 50}
-    >>> linear, fm = (fw.FMClassifier(k).fit(rows, "clicked") for k in (0, 4))
+    >>> linear, fm = (fw.FMClassifier(k, learning_rate=0.1, l2=0.1).fit(rows, "clicked") for k in (0, 4))
     >>> fw.diff(linear, fm, rows)["verdict"]
     'better'
     """

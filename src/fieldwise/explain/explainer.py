@@ -1,9 +1,9 @@
-"""Split each row's raw score into named parts that add up to it."""
+"""Each row's raw score as a table of named parts that add up to it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,9 @@ import polars as pl
 from fieldwise.checks import check_number
 from fieldwise.errors import FieldwiseError, listed, quoted
 from fieldwise.explain.columns import Columns, column_of
-from fieldwise.explain.shapley import Quadratic, Shapley
+from fieldwise.explain.methods import NO_COLUMN, Parts, method_for
 from fieldwise.features.base_scores import read_base_scores
 from fieldwise.features.target import as_label
-from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.foreign import Foreign
 from fieldwise.models.model import Model
@@ -27,104 +26,7 @@ from fieldwise.tables.table import Batch
 from fieldwise.training.settings import AUTO
 
 SCHEMA = {"row": pl.Int64, "part": pl.String, "value": pl.String, "contribution": pl.Float64}
-_BYTES_PER_PART = 200  # while it is worked out and named
 _SCORES_AT_ONCE = 2**14  # rows times classes, whose lines are sorted by row together
-_NONE = -1
-
-
-@dataclass(frozen=True)
-class Parts:
-    """Some rows' parts, in units of the model's score. Arrays have the shape (rows, parts)."""
-
-    amounts: np.ndarray
-    columns: np.ndarray  # −1 where a row has fewer parts
-    partners: np.ndarray | None = None  # the second column of a pair, or −1
-
-    def largest(self, top: int | None) -> Parts:
-        sizes = np.where(self.columns == _NONE, -1, np.abs(self.amounts))
-        order = np.argsort(-sizes, axis=1, kind="stable")[:, :top]
-        partners = np.full(self.amounts.shape, _NONE) if self.partners is None else self.partners
-        return Parts(*(np.take_along_axis(array, order, 1) for array in (self.amounts, self.columns, partners)))
-
-
-class ByTerms:
-    """The model's own terms: one for each column, and one for each two columns."""
-
-    start_name = "<bias>"
-
-    def __init__(self, model: Model, columns: Columns, background: Rows | None, output: int) -> None:
-        assert isinstance(model.scorer, Factorization | Multiclass)
-        self.score = Quadratic.of(model.scorer, columns, output)
-        self.start = self.score.bias
-
-    def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
-        columns, has_pairs = self.score.columns, self.score.parameters.n_factors > 0
-        n_slots = columns.most_slots(rows)
-        n_pairs = n_slots**2 // 2 * has_pairs
-        require_memory(n_pairs * _BYTES_PER_PART, f"A row of {n_pairs:,} pairs", "Ask for Shapley values instead.")
-        for slots, sums in self.score.pieces(rows, 8 * n_pairs):
-            numbers = columns.in_slots(slots)
-            if not has_pairs:
-                yield Parts(columns.added(sums.alone), numbers)
-                continue
-            (alone, pairs), (a, b) = self.score.terms(sums), np.triu_indices(numbers.shape[1], 1)
-            firsts = np.where(numbers[:, b] == _NONE, _NONE, numbers[:, a])
-            yield Parts(
-                np.hstack([alone, pairs[:, a, b]]),
-                np.hstack([numbers, firsts]),
-                np.hstack([np.full(numbers.shape, _NONE), numbers[:, b]]),
-            )
-
-
-class ByShapley:
-    start_name = "<baseline>"
-
-    def __init__(self, model: Model, columns: Columns, background: Rows | None, output: int) -> None:
-        assert isinstance(model.scorer, Factorization | Multiclass) and background is not None
-        self.game = Shapley(Quadratic.of(model.scorer, columns, output), background)
-        self.start = self.game.baseline
-
-    def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
-        columns = self.game.score.columns
-        for slots, sums in self.game.score.pieces(rows):
-            amounts, numbers = self.game.values(slots, sums), columns.in_slots(slots)
-            if columns.are_features:  # One more part, numbered after the columns, for all that the row lacks.
-                absent = self.game.score.bias + sums.shares().sum(1) - self.start - amounts.sum(1)
-                amounts = np.column_stack([amounts, absent])
-                numbers = np.pad(numbers, ((0, 0), (0, 1)), constant_values=len(columns.names))
-            yield Parts(amounts, numbers)
-
-
-class ByGradients:
-    start_name = "<baseline>"
-
-    def __init__(self, model: Model, columns: Columns, background: Rows | None, output: int) -> None:
-        from fieldwise.explain.gradients import IntegratedGradients
-
-        assert background is not None
-        self.columns, self.path = columns, IntegratedGradients(model.scorer, columns, background, output)  # type: ignore[arg-type]
-        self.start = self.path.baseline
-
-    def parts(self, rows: Rows, n_threads: int) -> Iterator[Parts]:
-        for slots, amounts in self.path.pieces(rows, n_threads):
-            amounts = self.columns.without_crosses(self.columns.added(amounts))
-            yield Parts(amounts, self.columns.in_slots(slots)[:, : amounts.shape[1]])
-
-
-_METHODS: dict[str, Any] = {"shapley": ByShapley, "terms": ByTerms, "gradients": ByGradients}
-
-
-def _method_for(model: Model, method: str, background: Rows | None) -> str:
-    if isinstance(model.scorer, Factorization | Multiclass):
-        possible = ["terms"] if background is None else ["shapley", "terms"]
-    elif background is None:
-        raise FieldwiseError("A compact deep model keeps no training rows to explain against. Use the full model.")
-    else:
-        possible = ["gradients"]
-    if method not in (AUTO, *possible):
-        why = " (a compact or imported model keeps no training rows to compare with)" * (background is None)
-        raise FieldwiseError(f"method must be {listed(possible)} for this model{why}; got {quoted(method)}.")
-    return possible[0] if method == AUTO else method
 
 
 def _line_to_raw(model: Model, background: Rows | None) -> tuple[Any, float]:
@@ -164,7 +66,7 @@ class Explainer:
         """`background` stands in for the model's own."""
         background = model.background if background is None else background
         self.model, self.columns = model, Columns.of(model.encoder)
-        method_class = _METHODS[_method_for(model, method, background)]
+        method_class = method_for(model, method, background)
         self.methods = [method_class(model, self.columns, background, output) for output in range(model.n_outputs)]
         offset, self.scale = _line_to_raw(model, background)
         self.offsets = np.broadcast_to(offset, model.n_outputs)
@@ -268,12 +170,12 @@ class Explainer:
         method, n_rows = self.methods[output], len(raw)
         if self._unread:
             is_unread = np.isin(parts.columns, self._unread) | np.isin(
-                -1 if parts.partners is None else parts.partners, self._unread
+                NO_COLUMN if parts.partners is None else parts.partners, self._unread
             )
-            parts = replace(parts, columns=np.where(is_unread, _NONE, parts.columns))
+            parts = replace(parts, columns=np.where(is_unread, NO_COLUMN, parts.columns))
         shown = parts.largest(top)
         start, total = self.offsets[output] + self.scale * method.start, self.scale * parts.amounts.sum(1)
-        is_cut = (parts.columns != _NONE).sum(1) > shown.columns.shape[1]
+        is_cut = (parts.columns != NO_COLUMN).sum(1) > shown.columns.shape[1]
         # Each of the lines that follow the parts, with its amounts and whether a row has it.
         last: dict[str, tuple[np.ndarray, Any]] = {"<rest>": (total - self.scale * shown.amounts.sum(1), is_cut)}
         last |= {name: (amounts, name != "<clipped>" or amounts != 0) for name, amounts in beside.items()}
@@ -281,7 +183,7 @@ class Explainer:
 
         def numbered(name: str, is_shown: Any = True) -> np.ndarray:
             return np.where(
-                np.broadcast_to(is_shown, n_rows), len(self.columns.names) + self._special.index(name), _NONE
+                np.broadcast_to(is_shown, n_rows), len(self.columns.names) + self._special.index(name), NO_COLUMN
             )
 
         amounts = np.column_stack(
@@ -290,9 +192,9 @@ class Explainer:
         columns = np.column_stack(
             [numbered(method.start_name), shown.columns, *(numbered(name, line[1]) for name, line in last.items())]
         )
-        rows, places = np.nonzero(columns != _NONE)
-        partners = np.pad(shown.partners, ((0, 0), (1, len(last))), constant_values=_NONE)[rows, places]  # type: ignore[arg-type]
-        columns, is_pair = columns[rows, places], pl.Series(partners != _NONE)
+        rows, places = np.nonzero(columns != NO_COLUMN)
+        partners = np.pad(shown.partners, ((0, 0), (1, len(last))), constant_values=NO_COLUMN)[rows, places]  # type: ignore[arg-type]
+        columns, is_pair = columns[rows, places], pl.Series(partners != NO_COLUMN)
         # The cells of the columns that were read, end to end, after a run of nulls for all other parts.
         cells = pl.concat([pl.Series([None] * n_rows, dtype=pl.String), *texts], rechunk=True)
         firsts = np.zeros(len(self._names), np.int64)

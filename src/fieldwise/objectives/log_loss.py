@@ -12,8 +12,8 @@ from fieldwise.kernels.sgd import losses
 from fieldwise.objectives.base import Objective, Task
 from fieldwise.objectives.links import INVERSE_LINKS
 
-_SUREST = 1e-15  # a probability is kept this far from 0 and 1, so that one row cannot make a loss infinite
-_RAREST = 1e-6  # likewise the rate that a fit starts from
+SUREST = 1e-15  # a probability is kept this far from 0 and 1, so that one row cannot make a loss infinite
+RAREST = 1e-6  # likewise the rate that a fit starts from
 
 
 class Binary(Objective):
@@ -25,7 +25,7 @@ class Binary(Objective):
     kernel_loss, curvature = losses.LOGISTIC, 0.25
 
     def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        chances = np.clip(predictions, _SUREST, 1 - _SUREST)
+        chances = np.clip(predictions, SUREST, 1 - SUREST)
         return -(targets * np.log(chances) + (1 - targets) * np.log1p(-chances))
 
     def score_losses(self, scores: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
@@ -41,7 +41,7 @@ class Binary(Objective):
         return binary_cross_entropy_with_logits(scores, targets, weights, reduction="sum")
 
     def score_of_mean(self, mean: float) -> float:
-        rate = np.clip(mean, _RAREST, 1 - _RAREST)
+        rate = np.clip(mean, RAREST, 1 - RAREST)
         return float(np.log(rate / (1 - rate)))
 
 
@@ -50,6 +50,5 @@ class Shares(Binary):
     second_metric, metrics = "mae", ("logloss", "rmse", "mae", "calibration_ratio", "calibration_error")
 
     def unfit_targets(self, targets: np.ndarray) -> tuple[np.ndarray, str]:
-        return (targets < 0) | (
-            targets > 1
-        ), "is not a share from 0 to 1. Divide it by its total, or choose another loss."
+        problem = "is not a share from 0 to 1. Divide it by its total, or choose another loss."
+        return (targets < 0) | (targets > 1), problem

@@ -10,9 +10,8 @@ import numpy as np
 
 from fieldwise.objectives.base import Objective, Observed
 from fieldwise.objectives.links import INVERSE_LINKS
+from fieldwise.objectives.log_loss import RAREST, SUREST
 
-_SUREST = 1e-15  # a probability is kept this far from 0, so that one row cannot make a loss infinite
-_RAREST = 1e-6  # likewise the share that a fit starts from
 _SCALING_ROUNDS = 30  # Each closes about half of the gap that is left, or more.
 
 
@@ -32,7 +31,7 @@ class Softmax(Objective):
 
     def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
         predictions = np.broadcast_to(predictions, (len(targets), self.n_classes))
-        return -np.log(np.maximum(predictions[np.arange(len(targets)), targets.astype(np.intp)], _SUREST))
+        return -np.log(np.maximum(predictions[np.arange(len(targets)), targets.astype(np.intp)], SUREST))
 
     def gradients(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return INVERSE_LINKS[self.link](scores) - (targets[:, None] == np.arange(self.n_classes))
@@ -48,7 +47,7 @@ class Softmax(Objective):
 
     def score_of_mean(self, mean: np.ndarray) -> np.ndarray:
         """Here the `mean` is each class's share."""
-        scores = np.log(np.maximum(mean, _RAREST))
+        scores = np.log(np.maximum(mean, RAREST))
         return scores - scores.mean()
 
     def constant_score(self, mean: np.ndarray, sample: Observed) -> np.ndarray:

@@ -27,6 +27,14 @@ def places_among(candidates: Candidates, recommender: Recommender, ids: pl.Serie
     return KeyIndex(items.keys_of(ids_in(candidates.batch, items.name))).find(items.keys_of(ids))
 
 
+def are_named(candidates: Candidates, recommender: Recommender, ids: pl.Series) -> np.ndarray:
+    """Tells whether each candidate is one of the canonical ids."""
+    is_named = np.zeros(len(candidates) + 1, bool)  # The last is for ids that are not on offer.
+    if len(ids):
+        is_named[places_among(candidates, recommender, ids)] = True
+    return is_named[:-1]
+
+
 class Askers:
     """The distinct users of some queries, numbered."""
 
@@ -64,10 +72,7 @@ class Bars:
 
     def for_all(self, items: Candidates) -> np.ndarray:
         """Tells whether each item is barred from every list."""
-        is_barred = np.zeros(len(items) + 1, bool)
-        if len(self._for_all):
-            is_barred[places_among(items, self._recommender, self._for_all)] = True
-        return is_barred[:-1]
+        return are_named(items, self._recommender, self._for_all)
 
     def for_each(self, items: Candidates) -> Rows:
         """Gives each query's other barred items."""

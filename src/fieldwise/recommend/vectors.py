@@ -10,7 +10,7 @@ from fieldwise.checks import check_number
 from fieldwise.features.coders.side_tables import SideTableCoder
 from fieldwise.models.model import Model
 from fieldwise.recommend import inputs
-from fieldwise.recommend.candidates import places_among
+from fieldwise.recommend.candidates import are_named, places_among
 from fieldwise.recommend.lists import check_result_names, columns_to_keep, open_seen, query_vectors
 from fieldwise.recommend.recommender import Candidates, Recommender, recommender_of
 from fieldwise.training.data.interactions import ids_in, sets_of
@@ -88,10 +88,10 @@ def similar_items(
     directions, others = (_directions(_vectors_of(recommender, some)) for some in (asked, offered))
     is_unknown = (asked.numbers < 0) & ~(_is_described(recommender, asked) & directions.any(1))
     asked.batch.cells(name).reject(is_unknown, "is unknown to the model, and nothing describes it. Check the id.")
-    is_closed = np.zeros(len(offered) + 1, bool)  # The last is for ids that are not on offer.
+    is_closed = None
     if exclude is not None:
         excluded = ids_in(inputs.whole(inputs.table_of_ids(exclude, name), [name]), name)
-        is_closed[places_among(offered, recommender, excluded)] = True
+        is_closed = are_named(offered, recommender, excluded)
     places = places_among(offered, recommender, ids_in(asked.batch, name))
     best = best_products(directions, others, sets_of(np.arange(len(asked)), places, len(asked)), top, is_closed)
     cosines = np.empty(best.shape)

@@ -12,8 +12,9 @@ import numpy as np
 from fieldwise._version import __version__
 from fieldwise.errors import needing, printable
 from fieldwise.evaluation.outcomes import Outcomes
-from fieldwise.explain.explainer import ByGradients, Explainer
+from fieldwise.explain.explainer import Explainer
 from fieldwise.explain.importance import Importance
+from fieldwise.explain.methods import ByGradients
 from fieldwise.explain.report import plots
 from fieldwise.explain.report.titles import METRICS
 from fieldwise.explain.survey import Survey

@@ -15,7 +15,7 @@ watch:
 theme:
   name: material
   font: false  # so that a page loads nothing from other hosts
-  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight, toc.follow]
+  features: [navigation.footer, navigation.tabs, search.highlight, toc.follow]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -23,6 +23,8 @@ theme:
       scheme: slate
 extra_css:
   - manual.css
+extra_javascript:
+  - manual.js
 extra:
   generator: false
 

@@ -14,7 +14,7 @@ from fieldwise.features.records.encoder import for_records
 from fieldwise.models.model import Model
 from fieldwise.serving.live import warm
 
-_N_ROWS = 1500  # enough for the search to try crosses
+_N_ROWS = 5000  # enough for the search to try crosses, and for the readers' ways with long columns
 _GIVEN = "--learning-rate 0.1 --l2 0.1 --epochs 2"
 # The fits whose kernels are compiled anew for each number of factors, the slowest first.
 FLAGS = {

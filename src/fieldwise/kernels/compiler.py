@@ -10,6 +10,9 @@ from typing import Any
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
+# They serve `with` blocks, closures, expressions of whole arrays, and inlining that LLVM does too.
+_UNUSED_PASSES = {"with_lifting", "inline_closure_likes", "nopython_rewrites", "inline_overloads"}
+
 
 class _KernelLibrary(JITCodeLibrary):
     def _optimize_functions(self, module: Any) -> None:
@@ -37,6 +40,12 @@ class _HelperLibrary(_KernelLibrary):
 
 class KernelCompiler(Compiler):
     library_class = _KernelLibrary
+
+    def define_pipelines(self) -> list[Any]:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [(step, about) for step, about in pipeline.passes if step.name() not in _UNUSED_PASSES]
+        pipeline.finalize()
+        return [pipeline]
 
     def compile_extra(self, function: Any) -> Any:
         self.state.library = self.library_class(self.state.targetctx.codegen(), function.__qualname__)

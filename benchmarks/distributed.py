@@ -1,4 +1,4 @@
-"""Training on Ray: an epoch on 1 and 2 workers, the bytes they exchange, and how close they end to one machine.
+"""Training on Ray: a fit on 1 and 2 workers, the bytes they exchange, and how close they end to one machine.
 
     python benchmarks/distributed.py              speed and bytes
     python benchmarks/distributed.py accuracy     test logloss of 2 real and 8 simulated workers (some minutes)
@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import median
 
 import isolated
 import numpy as np
@@ -59,6 +60,24 @@ class Stopwatch(Progress):
     def reading(self) -> float:
         return self.starts["Epoch 1"] - self.starts["Reading"]
 
+    def time(self, data: Labelled, settings: Settings) -> None:
+        """Times a fit, from when any workers have started and imported fieldwise."""
+        from fieldwise.distributed.sgd.actors import ray_workers
+
+        self.started = time.perf_counter()
+        if settings.workers:
+            with ray_workers(settings.workers, 1) as workers:
+                workers.get(workers.each(_is_up))
+                self.workers_start, self.started = time.perf_counter() - self.started, time.perf_counter()
+                fit(data, settings, None, self, backend=MergingBackend(workers, self))
+        else:
+            fit(data, settings, None, self)
+        self.whole = time.perf_counter() - self.started
+
+
+def _is_up(shard: Shard) -> bool:
+    return True
+
 
 class Metered(Workers):
     """Counts the bytes that go from one worker to another in each round."""
@@ -83,17 +102,26 @@ def simulated(data: Labelled, settings: Settings, valid: Labelled | None, worker
 
 
 def speed() -> Iterator[Row]:
-    """On real Ray. Each worker has one thread, as has the fit without Ray beside it."""
-    data, settings = logs(), replace(MODELS["FM k=16"], max_epochs=3, early_stopping=False)
-    watches = {workers: Stopwatch() for workers in (None, 1, 2)}
-    for workers, watch in watches.items():
-        fit_anywhere(data, replace(settings, workers=workers), None, watch)
+    """On real Ray. Each worker has one thread, as has the fit without Ray beside it. Figures are medians of 3 fits."""
+    settings = replace(MODELS["FM k=16"], max_epochs=5, early_stopping=False)
+    Stopwatch().time(logs(), replace(settings, workers=2, max_epochs=1))  # fills the cache of kernels
+    watches = {workers: [Stopwatch() for _ in range(3)] for workers in (None, 1, 2)}
+    for repeat in range(3):
+        for workers, own in watches.items():
+            own[repeat].time(logs(), replace(settings, workers=workers))
     alone = watches.pop(None)
-    for workers, watch in watches.items():
-        job = f"FM k=16, {workers} Ray worker{'s' * (workers > 1)}"
-        yield Row(f"{job}: read and encode 1,000,000 rows", watch.reading, "no Ray", alone.reading)
-        for epoch in (1, 3):
-            yield Row(f"{job}: epoch {epoch}", watch.epochs[epoch - 1], "no Ray", alone.epochs[epoch - 1])
+    parts = {
+        "whole fit of 1,000,000 rows, 5 epochs": lambda watch: watch.whole,
+        "read and encode": lambda watch: watch.reading,
+        "epoch 1": lambda watch: watch.epochs[0],
+        "epoch 3": lambda watch: watch.epochs[2],
+    }
+    for workers, own in watches.items():
+        note = f"after {median(watch.workers_start for watch in own):.1f} s for the workers to start"
+        for part, seconds in parts.items():
+            job = f"FM k=16, {workers} Ray worker{'s' * (workers > 1)}: {part}"
+            yield Row(job, median(map(seconds, own)), "no Ray", median(map(seconds, alone)), note=note)
+            note = ""
 
 
 def traffic() -> Iterator[Row]:

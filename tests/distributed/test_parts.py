@@ -64,7 +64,9 @@ def test_rounds_use_every_row_once_across_chunks(monkeypatch, n_rows):
     ends = round_ends(train, 4, epoch=1)
     rounds = list(rows_by_round(train, ends, np.random.default_rng(0)))
     assert len(rounds) == len(ends) - 1
-    assert sorted(row for runs in rounds for run in runs for row in run.rows.features) == list(range(n_rows))
+    assert sorted(row for runs in rounds for chunk, order in runs for row in chunk.rows.features[order]) == list(
+        range(n_rows)
+    )
 
 
 def test_rounds_grow_and_stay_within_memory():

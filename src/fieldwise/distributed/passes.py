@@ -98,7 +98,7 @@ class ShardedPasses(Passes):
     ) -> Encoded:
         def encoded(mixed: bool) -> list[Any]:
             parts = split_labelled(data, self.workers.size, mixed)
-            return self._encode_parts(parts, encoder, target, split, settings)
+            return self._encode_parts(parts, is_training and not mixed, encoder, target, split, settings)
 
         is_training, self._has_just_learnt = self._has_just_learnt, False
         shards = encoded(mixed=False)
@@ -111,11 +111,12 @@ class ShardedPasses(Passes):
         store.digest.update(b"".join(digests))
         return Encoded(list(chain(*kept)), list(chain(*held)), sum(totals, Totals()))
 
-    def _encode_parts(self, parts: list[Labelled], encoder: Encoder, *arguments: Any) -> list[Any]:
+    def _encode_parts(self, parts: list[Labelled], were_observed: bool, encoder: Encoder, *arguments: Any) -> list[Any]:
         workers, table = self.workers, len(self._encodings)
 
         def encoding() -> list[Any]:
-            return workers.get(workers.each(Shard.encode, table, workers.share(encoder), *arguments, per_worker=parts))
+            shared = table, were_observed, workers.share(encoder), *arguments
+            return workers.get(workers.each(Shard.encode, *shared, per_worker=parts))
 
         def encoding_again() -> None:
             if encoding() != first:

@@ -24,6 +24,7 @@ from fieldwise.kernels.team import run_each
 from fieldwise.models.model import Model
 from fieldwise.objectives import Objective
 from fieldwise.rows import Rows
+from fieldwise.tables.spool import Spooled
 from fieldwise.tables.table import Batch
 from fieldwise.training import registry
 from fieldwise.training.backend import Backend, background_of
@@ -77,8 +78,15 @@ class Counted(Dataset):
         return iter(())
 
 
-class _MaybeEmpty(Dataset):
-    """A worker's rows, of which there may be none."""
+class _OwnRows(Dataset):
+    """A worker's rows, of which there may be none. They are counted once, for the driver and for the replica."""
+
+    _counts: np.ndarray | None = None
+
+    def counts(self, n_features: int, n_fields: int) -> np.ndarray:
+        if self._counts is None:
+            self._counts = super().counts(n_features, n_fields)
+        return self._counts
 
     def chunks(self, rng: np.random.Generator | None = None) -> Iterator[Examples]:
         return super().chunks(rng) if self.pieces else iter(())
@@ -95,7 +103,13 @@ class Shard:
         self.worker, self.n_workers, self.n_threads = worker, n_workers, n_threads
         self._store = Store()
         self._encoded: list[EncodedPart] = []
+        self._datasets: list[tuple[Holding, Dataset]] = []  # the last two, whose rows may be in memory
         self._replica: Replica | None = None
+        self._spooled: Spooled | None = None  # its part of the training table, from the first pass until it is encoded
+
+    def _spooling(self, data: Labelled) -> Labelled:
+        self._spooled = self._spooled or Spooled(data.table)
+        return replace(data, table=self._spooled)
 
     def _with_own_threads(self, settings: S) -> S:
         return replace(settings, n_jobs=self.n_threads)
@@ -114,6 +128,7 @@ class Shard:
     ) -> tuple[list[Any], int]:
         """Copies of the coders or pairs, and then of the observers, that have seen these rows; and their number."""
         encoder, observers, n_rows = deepcopy(encoder), deepcopy(observers), 0
+        data = self._spooling(data)
 
         def read(names: list[str]) -> Iterator[Batch]:
             nonlocal n_rows
@@ -127,24 +142,41 @@ class Shard:
         return [*(encoder.pairs if of_pairs else encoder.coders), *observers], n_rows
 
     def encode(
-        self, data: Labelled, table: int, encoder: Encoder, target: Target, split: Split | None, settings: Settings
+        self,
+        data: Labelled,
+        table: int,
+        was_observed: bool,
+        encoder: Encoder,
+        target: Target,
+        split: Split | None,
+        settings: Settings,
     ) -> EncodedPart:
         """Keep the fit's table of that number, once. A replacement makes the same pieces from the same calls."""
         if table > len(self._encoded):
             raise WorkerLost
         if table == len(self._encoded):
+            data = self._spooling(data) if was_observed else data
             *parts, totals = Passes().encode(
                 deepcopy(encoder), data, target, self._store, deepcopy(split), self._with_own_threads(settings)
             )
             kept, held = ([PlacedPiece(**asdict(piece), worker=self.worker) for piece in part] for part in parts)
             self._encoded.append((kept, held, totals, self._store.digest.digest()))
+            if self._spooled:
+                self._spooled.close()
+            self._spooled = None
         return self._encoded[table]
 
     def dataset(self, holding: Holding) -> Dataset:
         if not {piece for kept, held, _, _ in self._encoded for piece in kept + held}.issuperset(holding.pieces):
             raise WorkerLost
         self._store.rescale = holding.rescale
-        return _MaybeEmpty(self._store, holding.pieces)
+        for held, dataset in self._datasets:
+            if held == holding:
+                return dataset
+        pieces, dataset = set(holding.pieces), _OwnRows(self._store, holding.pieces)
+        self._datasets = [pair for pair in self._datasets[-1:] if pieces.isdisjoint(pair[0].pieces)]
+        self._datasets += [(holding, dataset)]
+        return dataset
 
     def examples(self, holding: Holding) -> list[Examples]:
         return list(self.dataset(holding).chunks())
@@ -200,7 +232,7 @@ class Shard:
         replica = self.replica
         runs, share, is_last = next(self._rounds)
         changes, loss = replica.learn(runs, share, is_last, self._rng)
-        self._loss += loss, sum(run.weights.sum(dtype=float) for run in runs)
+        self._loss += loss, sum(chunk.weights.take(order).sum(dtype=float) for chunk, order in runs)
         return changes
 
     def merge(self, *changes: Patch) -> Patch:

@@ -47,7 +47,12 @@ def scatter_add(table: np.ndarray, rows: np.ndarray, packed: np.ndarray, width: 
 
 
 @kernel
-def mark(rows: np.ndarray, marks: np.ndarray) -> None:
-    out = address(marks, 0)
-    for row in rows:
-        out[row] = 1
+def mark(offsets: np.ndarray, features: np.ndarray, order: np.ndarray, marks: np.ndarray) -> None:
+    """Marks the features of the encoded rows `order`."""
+    out, feature = address(marks, 0), address(features, 0)
+    for i in range(len(order)):
+        ahead = offsets[order[min(i + _ROWS_AHEAD, len(order) - 1)]]
+        prefetch(address(feature, ahead))
+        prefetch(address(feature, ahead + 16))
+        for e in range(offsets[order[i]], offsets[order[i] + 1]):
+            out[feature[e]] = 1

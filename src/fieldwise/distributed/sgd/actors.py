@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,16 @@ class RayWorkers(Workers):
         return results(handles)
 
 
+@contextmanager
+def ray_workers(size: int, n_threads: int) -> Iterator[RayWorkers]:
+    workers = RayWorkers(size, n_threads)
+    try:
+        yield workers
+    finally:
+        for actor in workers.actors:
+            ray.kill(actor)
+
+
 def fit_on_workers(
     data: Labelled,
     settings: Settings,
@@ -61,9 +73,5 @@ def fit_on_workers(
     n_workers: int,
     n_threads: int,
 ) -> Model:
-    workers = RayWorkers(n_workers, n_threads)
-    try:
+    with ray_workers(n_workers, n_threads) as workers:
         return fit(data, settings, valid, progress, backend=MergingBackend(workers, progress))
-    finally:
-        for actor in workers.actors:
-            ray.kill(actor)

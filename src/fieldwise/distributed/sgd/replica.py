@@ -13,11 +13,14 @@ usual ones. Worker j mod n merges feature j, and sends it to all.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
+from weakref import ref
 
 import numpy as np
 
+from fieldwise.distributed.sgd.rounds import Run
 from fieldwise.kernels import row_copies
 from fieldwise.kernels.jit import Compiled
 from fieldwise.training.data.dataset import Dataset, Examples
@@ -54,7 +57,10 @@ class Patch:
 def _move(kernel: Compiled, table: np.ndarray, rows: np.ndarray, packed: np.ndarray) -> np.ndarray:
     if packed.shape != (len(rows), *table.shape[1:]) or (len(rows) and rows.view(np.uint32).max() >= len(table)):
         raise IndexError("a patch does not fit the parameters")
-    kernel(table, rows, packed := np.ascontiguousarray(packed, np.float32), prod(table.shape[1:]))
+    packed = np.ascontiguousarray(packed, np.float32).view()
+    rows = rows.view()
+    rows.flags.writeable, packed.flags.writeable = False, kernel is row_copies.gather  # as from Ray: one compilation
+    kernel(table, rows, packed, prod(table.shape[1:]))
     return packed
 
 
@@ -67,6 +73,7 @@ class Replica:
         """`solver` is made for all workers' rows, and `train` is this one's."""
         self.solver, self.worker, self.n_workers = solver, worker, n_workers
         self._counts = np.maximum(train.counts(solver.n_features, solver.n_fields), 1e-9, dtype=np.float32)
+        self._checked: Callable[[], Examples | None] = lambda: None  # the last chunk that was found to fit the model
         self._share_of_rows = max(train.n_rows, 1) / solver.problem.train.n_rows
         self._values, self._sums = zip(*solver.blocks()[: None if solver.settings.n_factors else 1], strict=True)
 
@@ -86,17 +93,22 @@ class Replica:
             _move(row_copies.scatter, table, patch.features, sums)
         return boosted
 
-    def _touched(self, runs: list[Examples]) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' features in order of their owners, and where each owner's start and end."""
+    def _touched(self, runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' features in order of their owners, and where each owner's start and end.
+
+        A worker that is alone has none to merge.
+        """
         marks, n = np.zeros(self.solver.n_features, np.uint8), self.n_workers
-        for run in runs:
-            run.rows.check(self.solver.n_features, self.solver.n_fields)
-            row_copies.mark(run.rows.features, marks)
+        for chunk, order in runs if n > 1 else ():
+            if chunk is not self._checked():
+                chunk.rows.check(self.solver.n_features, self.solver.n_fields)
+                self._checked = ref(chunk)
+            row_copies.mark(chunk.rows.offsets, chunk.rows.features, order, marks)
         owned = [np.flatnonzero(marks[owner::n] > 0) * n + owner for owner in range(n)]
         return np.concatenate(owned).astype(np.int32), np.cumsum([0, *map(len, owned)])
 
     def learn(
-        self, runs: list[Examples], share: float, is_calm: bool, rng: np.random.Generator
+        self, runs: list[Run], share: float, is_calm: bool, rng: np.random.Generator
     ) -> tuple[list[Patch], float]:
         """Step on rows of a round that is `share` of an epoch. Returns the change for each owner, and the loss."""
         solver, n = self.solver, self.n_workers
@@ -110,7 +122,7 @@ class Replica:
         boosted = self._boost(before, np.minimum(overlaps, most))
         solver.bias[1] = boosted_bias = before.bias[1] / min(bias_overlap, most) ** 2
 
-        loss = sum(solver.learn(run, np.arange(len(run)), rng, QUIET) for run in runs)
+        loss = sum(solver.learn(chunk, order, rng, QUIET) for chunk, order in runs)
 
         change = self.read(features)
         for after, start in zip(change.arrays, [*before.values, *boosted], strict=True):

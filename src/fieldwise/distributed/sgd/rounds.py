@@ -12,6 +12,8 @@ _FEWEST_ROWS = 64  # for each worker
 _MOST_ENTRIES = 2**25  # likewise
 _CALM = 0.25  # the part of the last round that is cut off as a calm one
 
+Run = tuple[Examples, np.ndarray]  # a chunk, and some of its rows in the order in which to visit them
+
 
 def round_ends(train: Dataset, n_workers: int, epoch: int) -> np.ndarray:
     """The share of the epoch that is done after each round, from a leading 0 to 1. The last round is calm."""
@@ -23,7 +25,7 @@ def round_ends(train: Dataset, n_workers: int, epoch: int) -> np.ndarray:
     return np.insert(np.array(ends, float), -1, ends[-1] - _CALM * (ends[-1] - ends[-2])) / ends[-1]
 
 
-def rows_by_round(train: Dataset, ends: np.ndarray, rng: np.random.Generator) -> Iterator[list[Examples]]:
+def rows_by_round(train: Dataset, ends: np.ndarray, rng: np.random.Generator) -> Iterator[list[Run]]:
     """Each of a worker's rows once, shuffled. A round's rows come in several runs where it spans chunks."""
     chunks, order = train.shuffled(rng), np.arange(0)
     for wanted in np.diff(np.round(ends * train.n_rows).astype(np.int64)):
@@ -31,6 +33,6 @@ def rows_by_round(train: Dataset, ends: np.ndarray, rng: np.random.Generator) ->
         while wanted:
             if not len(order):
                 chunk, order = next(chunks)
-            runs.append(chunk.take(order[:wanted]))
-            order, wanted = order[wanted:], wanted - len(runs[-1])
+            runs.append((chunk, order[:wanted]))
+            order, wanted = order[wanted:], wanted - len(runs[-1][1])
         yield runs

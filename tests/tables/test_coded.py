@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 
 import fieldwise as fw
+from fieldwise.features.vocabulary import texts_from, texts_state
 from fieldwise.tables import ahead, coded, file_table, text
 from fieldwise.tables.ahead import map_ahead
 from fieldwise.tables.coded import Coded, written_out
@@ -103,3 +104,11 @@ def test_work_ahead_fails_where_map_would():
     assert [next(results) for _ in range(4)] == [4, 2, 0, 1]
     with pytest.raises(KeyError):
         next(results)
+
+
+def test_saved_texts_come_back_and_broken_ones_are_refused():
+    for texts in [], [""], ["é", "", "more than twelve bytes", ""]:
+        assert texts_from(texts_state(pl.Series(texts, dtype=pl.String))).to_list() == texts
+    for data, lengths in (b"\xff", [1]), ("é".encode(), [1, 1]), (b"ab", [3, 2**64 - 1]), (b"ab", [1]):
+        with pytest.raises(ValueError, match="utf-8|lengths"):
+            texts_from({"text": np.frombuffer(data, np.uint8), "lengths": np.array(lengths, np.uint64)})

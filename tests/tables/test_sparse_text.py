@@ -20,7 +20,7 @@ def saved(tmp_path):
 def parsed(path):
     (batch,) = open_table(path).batches(["label"])
     columns = batch.sparse.fields, batch.sparse.ids, batch.sparse.values
-    entries = list(zip(*(batch.sparse.per_entry(column).tolist() for column in columns), strict=True))
+    entries = list(zip(*(column.tolist() for column in batch.sparse.per_entry(*columns)), strict=True))
     return batch.columns["label"].to_list(), [
         entries[a:b] for a, b in zip(batch.sparse.offsets, batch.sparse.offsets[1:], strict=False)
     ]

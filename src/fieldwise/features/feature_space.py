@@ -62,7 +62,10 @@ class _Part(NamedTuple):
 def _encode(batch: Batch, order: np.ndarray | None, coder: Coder) -> _Part:
     values, codes = batch.distinct(coder.source) if coder.goes_by_value else (batch, None)
     picks = codes if order is None else order if codes is None else codes.take(order)
-    return _Part(coder.encode(values), None if picks is None else picks.astype(np.int32, copy=False))
+    rows = coder.encode(values)
+    if coder.goes_by_value and picks is not None and 2 * len(rows) > len(picks):
+        return _Part(rows.take(picks), None)  # now, while so many are in the cache
+    return _Part(rows, None if picks is None else picks.astype(np.int32, copy=False))
 
 
 class FeatureSpace:

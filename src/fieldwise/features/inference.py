@@ -188,6 +188,8 @@ def _text_guess(cells: Cells, texts: pl.Series) -> Guess:
     def share(pattern: str) -> float:
         return int(texts.str.contains(pattern).sum()) / len(texts)
 
+    if not share(r"[^0-9A-Za-z_]"):  # Each form below has some other character.
+        return Guess(kinds.Categorical())
     if share(LOOKS_LIKE_DATE) > 0.9:
         return Guess(kinds.Timestamp())
     if share(DURATION) == 1:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import polars as pl
 from fieldwise.checks import check_array
 from fieldwise.kernels import hashing
 from fieldwise.rows import offsets_of
-from fieldwise.tables.coded import string_views
+from fieldwise.tables.coded import series_of_buffers, string_views
 from fieldwise.tables.spelling import CURRENT, Spelling
 
 MAX_CANDIDATES = 2**22  # values below their minimum count that a pass holds; each takes about 60 bytes
@@ -46,10 +45,13 @@ def texts_state(texts: pl.Series) -> dict[str, np.ndarray]:
 def texts_from(state: dict[str, Any]) -> pl.Series:
     check_array("a vocabulary's text", state["text"], np.uint8, None)
     check_array("a vocabulary's lengths", state["lengths"], np.unsignedinteger, None)
-    if state["lengths"].sum() != len(state["text"]):
+    text, offsets = state["text"].copy(), offsets_of(state["lengths"].astype(np.int64))
+    if offsets[-1] != len(text) or state["lengths"].max(initial=0) > len(text):
         raise ValueError("a vocabulary's lengths do not fit its text")
-    text, offsets = state["text"].tobytes(), offsets_of(state["lengths"]).tolist()
-    return pl.Series([text[a:b].decode() for a, b in pairwise(offsets)], dtype=pl.String)
+    str(text.data, "utf-8")  # Polars takes the bytes on trust.
+    if (text[offsets[offsets < len(text)]] >> 6 == 0b10).any():
+        raise ValueError("a vocabulary's lengths cut a character")
+    return series_of_buffers(len(offsets) - 1, (None, offsets, text))
 
 
 def keys_of(texts: pl.Series) -> np.ndarray:

@@ -11,6 +11,7 @@ from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import address, prefetch
 
 _AHEAD = 8  # keys between a prefetch and its use: about as many cache misses as a core can have in flight
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # a multiplier that spreads a word over the high bits of the product
 _MAY_CHANGE, _IN_A_FORM, _MINUS, _DIGIT, _STARTS_A_WORD = 1, 2, 4, 8, 16
 _CLASSES = np.zeros(256, np.uint8)  # of each byte, as those bits
 # The first bytes of the no-break space, and of all from the combining accents on. Latin letters are composed already.
@@ -120,7 +121,9 @@ def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, size: int, a
 
 @inline
 def _slot_of_words(row: Any, last: int, mask: int) -> int:
-    return np.int64(mix(row[0] + row[last] * np.uint64(0x9E3779B97F4A7C16)) >> np.uint64(1)) & mask  # type: ignore[return-value]
+    """Cheaper than `mix`, as it is found three times for each row."""
+    key = (row[0] * _ODD ^ row[0] >> np.uint64(32) ^ row[last] >> np.uint64(31)) + row[last]
+    return np.int64(key * _ODD >> np.uint64(44)) & mask  # type: ignore[return-value]
 
 
 @kernel

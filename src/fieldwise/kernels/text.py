@@ -39,6 +39,17 @@ def census(chunk: np.ndarray) -> tuple[int, int]:
     return int(n_lines), int(flags)
 
 
+@kernel
+def drop_returns(chunk: np.ndarray) -> int:
+    """Makes each line end a newline alone, in place. Returns the new length."""
+    text, length, before = address(chunk, 0), 0, 0
+    for i in range(len(chunk)):
+        byte = text[i]
+        text[length] = _NEWLINE if byte == _RETURN else byte
+        length, before = length + ((byte != _NEWLINE) | (before != _RETURN)), byte
+    return length
+
+
 @intrinsic
 def _word(_: Any, text: Any, at: Any) -> Any:
     """The eight bytes from `at`, with the first as the lowest."""
@@ -171,7 +182,9 @@ def split_cells(
                 first, stop = start + is_quoted, start + length - is_quoted
                 while first < stop:
                     out[n_bytes] = text[first]
-                    n_bytes, first = n_bytes + 1, first + 1 + (is_quoted & (text[first] == quote))
+                    n_bytes, first = n_bytes + 1, first + 1
+                    if is_quoted and text[first - 1] == quote:
+                        first += 1
                 address(places, n_values)[0] = cell[_ROW_OF] << 17 | own << 1 | (length > 0)
                 address(sizes, own)[0], address(offsets, n_values)[1] = code + 1, n_bytes
                 n_values += 1

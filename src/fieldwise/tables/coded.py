@@ -41,8 +41,8 @@ def codes_end_to_end(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> np.nd
     return np.concatenate([part.astype(dtype) + int(start) for part, start in zip(parts, starts[:-1], strict=True)])
 
 
-def series_of_buffers(n_texts: int, buffers: tuple[np.ndarray, ...]) -> pl.Series:
-    """Makes texts from Arrow's buffers: a bit for each that is not null, 64-bit offsets, and valid UTF-8."""
+def series_of_buffers(n_texts: int, buffers: tuple[np.ndarray | None, ...]) -> pl.Series:
+    """Makes texts from Arrow's buffers: any bits that say which are not null, 64-bit offsets, and valid UTF-8."""
     import nanoarrow
 
     return pl.Series(nanoarrow.c_array_from_buffers(nanoarrow.large_string(), n_texts, buffers))

@@ -121,10 +121,11 @@ def _coded_cells(chunk: Chunk, width: int, separator: int, quote: int) -> _Parse
     if n_rows < 0:
         return None
     places, texts = places[:n_values], texts[: offsets[n_values]].copy()
-    buffers = np.packbits(places & 1, bitorder="little"), offsets[: n_values + 1].copy(), texts
-    by_column = np.argsort((places >> 1).astype(np.uint16), kind="stable")
-    values = series_of_buffers(n_values, buffers).gather(by_column)
-    firsts = (places >> 17).astype(np.int32)[by_column]
+    offsets, firsts = offsets[: n_values + 1].copy(), (places >> 17).astype(np.int32)
+    is_there, owners = np.packbits(places & 1, bitorder="little"), (places >> 1).astype(np.uint16)
+    del places, slots
+    by_column = np.argsort(owners, kind="stable")
+    values, firsts = series_of_buffers(n_values, (is_there, offsets, texts)).gather(by_column), firsts[by_column]
     columns = [
         Coded(values.slice(start, stop - start), narrowed(own[:n_rows], stop - start), firsts[start:stop])
         for own, (start, stop) in zip(codes, pairwise(offsets_of(sizes).tolist()), strict=True)

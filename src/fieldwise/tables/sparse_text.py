@@ -80,5 +80,6 @@ class SparseTextFile(FileTable):
         if QUERY in columns.values():
             cells[QUERY] = pl.Series(queries[:n_rows]).replace(-1, None)
         sparse = SparseEntries(offsets[: n_rows + 1].copy(), ids, fields, values, self.with_fields, codes)
+        _ = sparse.counts  # here, where threads share the work
         named = {name: cells[column].alias(name) for name, column in columns.items()}
         return Batch(named, lines[:n_rows], f"{self.path}, line", sparse=sparse), n_lines

@@ -61,6 +61,13 @@ def _time(found: re.Match[str]) -> str:
     return found[0]
 
 
+def _are_amounts(decimals: pl.Series) -> bool:
+    """A program pads every amount to one width, or none. Only versions have both 4.9 and 4.10."""
+    widths = decimals.str.extract(r"\.(.*)").str.len_bytes()
+    is_padded = decimals.str.ends_with("0").any() and widths.n_unique() == 1
+    return is_padded or decimals.str.contains(r"^-|\.0").any()
+
+
 @dataclass(frozen=True)
 class Spelling:
     """The rule by which one column's texts are compared. A model file holds it.
@@ -134,18 +141,15 @@ class Spelling:
         `are_numbers` says that the column had a type of floats or decimals.
         """
         decimals = values.filter(values.str.contains(_DECIMAL))
-        widths = decimals.str.extract(r"\.(.*)").str.len_bytes()
-        # A program pads every amount to one width, or none. Only versions have both 4.9 and 4.10.
-        is_padded = decimals.str.ends_with("0").any() and widths.n_unique() == 1
-        trims_zeros = bool(are_numbers or is_padded or decimals.str.contains(r"^-|\.0").any()) and len(decimals) > 0
+        trims_zeros = len(decimals) > 0 and bool(are_numbers or _are_amounts(decimals))
         return replace(self, words=_real_words(values), trims_zeros=trims_zeros)
 
 
 def _real_words(values: pl.Series) -> tuple[str, ...]:
     """The markers that look like the column's values, if it has another way to say that one is missing."""
     is_marker = values.is_in([*_CODES, *_NONES, ""])
-    markers, others = set(values.filter(is_marker)), values.filter(~is_marker)
-    if len(markers) < 2 or not len(others):
+    markers = set(values.filter(is_marker))
+    if len(markers) < 2 or not len(others := values.filter(~is_marker)):
         return ()
 
     def fits(marker: str) -> bool:

@@ -16,7 +16,7 @@ from fieldwise.tables.coded import Coded, values_of
 from fieldwise.tables.file_table import check_unchanged
 from fieldwise.tables.table import Batch, Table, View
 
-MEMORY_BYTES = 2**27  # Batches beyond these go to a file.
+MEMORY_BYTES = 2**26  # Batches beyond these go to a file.
 _BYTES_PER_VALUE = 20  # for its view and its first row, beside what Polars counts
 
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from types import MappingProxyType
@@ -42,13 +43,15 @@ class SparseEntries:
     has_fields: bool = True  # without them, every field is 0
     codes: np.ndarray | None = None
 
+    @cached_property
     def counts(self) -> np.ndarray | int:
-        """Counts how often each of the distinct entries occurs."""
+        """How often each of the distinct entries occurs."""
         return 1 if self.codes is None else np.bincount(self.codes)
 
-    def per_entry(self, array: np.ndarray) -> np.ndarray:
+    def per_entry(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
         """Spreads what was found for each of the distinct entries over all."""
-        return array if self.codes is None else array.take(self.codes)
+        codes = None if self.codes is None else self.codes.astype(np.intp)
+        return arrays if codes is None else [array.take(codes) for array in arrays]
 
     def take(self, rows: np.ndarray) -> SparseEntries:
         lengths = np.diff(self.offsets)[rows]

@@ -141,7 +141,7 @@ class Chunk(NamedTuple):
     def of(cls, raw: np.ndarray, path: Path) -> Chunk:
         n_lines, flags = kernels.census(raw)
         if flags & kernels.HAS_RETURN:
-            return cls.of(padded(raw.tobytes().replace(b"\r\n", b"\n").replace(b"\r", b"\n")), path)
+            return cls.of(raw[: kernels.drop_returns(raw)], path)
         chunk = cls(raw, n_lines, flags)
         if flags & kernels.IS_NOT_ASCII:
             try:

@@ -27,7 +27,7 @@ class Sparse(Kind):
 def rows_of(entries: SparseEntries, features: np.ndarray, values: np.ndarray, fields: np.ndarray) -> Rows:
     """Makes rows from what each of the distinct entries is encoded as."""
     distinct = Rows.of(features, values, entries.offsets, fields)
-    features, fields, values = map(entries.per_entry, (distinct.features, distinct.fields, distinct.values))
+    features, fields, values = entries.per_entry(distinct.features, distinct.fields, distinct.values)
     rows = Rows(distinct.offsets, features, fields, values)
     return rows.sorted_by(rows.fields)
 
@@ -72,7 +72,7 @@ class SparseCoder(Coder[Sparse]):
     def observe(self, batch: Batch, policy: VocabularyPolicy) -> None:
         assert batch.sparse is not None
         keys = self._keys(batch)
-        self.vocabulary.count_keys(keys, policy, batch.sparse.counts())
+        self.vocabulary.count_keys(keys, policy, batch.sparse.counts)
         if len(large := np.flatnonzero(np.abs(batch.sparse.values) > 1)):
             self._largest = np.pad(self._largest, (0, self.vocabulary.index.size - len(self._largest)))
             np.maximum.at(self._largest, self.vocabulary.index.find(keys[large]), np.abs(batch.sparse.values[large]))

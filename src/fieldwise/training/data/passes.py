@@ -15,7 +15,8 @@ from fieldwise.features.label_survey import LabelSurvey
 from fieldwise.features.labelled import Labelled
 from fieldwise.features.target import Target
 from fieldwise.objectives import Binary
-from fieldwise.tables.ahead import read_ahead
+from fieldwise.objectives.base import Observed
+from fieldwise.tables.ahead import map_ahead
 from fieldwise.tables.spool import Spooled
 from fieldwise.tables.table import Batch
 from fieldwise.training.data.dataset import Dataset, Examples, Piece, Store
@@ -26,6 +27,7 @@ from fieldwise.training.data.splits import Split, recency_weights
 from fieldwise.training.progress import QUIET, Progress
 from fieldwise.training.settings import AUTO, Settings, Stream
 
+_MOST_AT_ONCE = 4  # batches being encoded. Each takes tens of megabytes, and shares its columns among the threads.
 Observers = list[LabelSurvey | Split]  # what watches the first pass, beside the encoder
 
 
@@ -60,12 +62,24 @@ def target_of_trials(data: Labelled, settings: Settings) -> Target | None:
     return Target(data.target, Binary(), (0, 1)) if data.trials else None
 
 
-def _encoded_batches(
-    encoder: Encoder, data: Labelled, target: Target, split: Split | None, settings: Settings
-) -> Iterator[tuple[Examples, Examples, Totals]]:
-    """Yields each batch's rows to keep, those to hold out, and the totals of all."""
+class _Sorted(NamedTuple):
+    """A batch whose rows to keep, and then those to hold out, are `order`."""
+
+    batch: Batch
+    order: np.ndarray
+    n_kept: int
+    observed: Observed
+    ages: np.ndarray | None
+    n_trials: float
+    is_first: bool
+
+
+def _sorted_batches(
+    data: Labelled, names: list[str], target: Target, split: Split | None, settings: Settings
+) -> Iterator[_Sorted]:
+    """Makes the random draws, which must come in the order of the batches."""
     rng = settings.random(Stream.SHUFFLE)
-    for batch in data.batches([*encoder.training_sources, *(split.columns if split else ())]):
+    for number, batch in enumerate(data.batches([*names, *(split.columns if split else ())])):
         observed, ages = outcomes_to_learn(data, batch, target, settings), split.ages(batch) if split else None
         if ages is not None:
             recency = 0.0 if settings.recency == AUTO else settings.recency
@@ -74,11 +88,7 @@ def _encoded_batches(
         n_trials = batch.cells(data.trials).numbers()[has_weight].sum() if data.trials else has_weight.sum()
         is_held = split.held_out(batch, observed.targets * has_weight) if split else np.zeros(len(batch), bool)
         kept, held_out = (rng.permutation(np.flatnonzero(has_weight & own)) for own in (~is_held, is_held))
-        order = np.concatenate([kept, held_out])
-        rows = encoder.encode(batch, settings.n_threads, is_training=True, order=order)
-        examples = Examples(rows, *observed.take(order), None if ages is None else ages[order])
-        totals = Totals.of(observed, float(n_trials), target.objective.n_outputs)
-        yield examples.slice(0, len(kept)), examples.slice(len(kept), len(order)), totals
+        yield _Sorted(batch, np.concatenate([kept, held_out]), len(kept), observed, ages, float(n_trials), number == 0)
 
 
 class Passes:
@@ -129,8 +139,17 @@ class Passes:
         kept: list[Piece] = []
         held_out: list[Piece] = []
         totals, store.n_threads = Totals(), settings.n_threads
-        batches = _encoded_batches(encoder, data, target, split, settings)
-        for to_keep, to_hold_out, own_totals in read_ahead(batches) if settings.n_threads > 1 else batches:
+        at_once = min(settings.n_threads, _MOST_AT_ONCE)
+
+        def encoded(own: _Sorted) -> tuple[Examples, Examples, Totals]:
+            n_threads = settings.n_threads // (1 if own.is_first else at_once)  # The first batch may be the only one.
+            rows = encoder.encode(own.batch, n_threads, is_training=True, order=own.order)
+            examples = Examples(rows, *own.observed.take(own.order), None if own.ages is None else own.ages[own.order])
+            own_totals = Totals.of(own.observed, own.n_trials, target.objective.n_outputs)
+            return examples.slice(0, own.n_kept), examples.slice(own.n_kept, len(examples)), own_totals
+
+        batches = _sorted_batches(data, encoder.training_sources, target, split, settings)
+        for to_keep, to_hold_out, own_totals in map_ahead(encoded, batches, at_once):
             kept += store.write(to_keep)
             held_out += store.write(to_hold_out)
             totals += own_totals

@@ -52,7 +52,7 @@ def _write_rows() -> None:
         }
     )
     Path("kinds.toml").write_text(_KINDS)
-    rows.write_csv("rows.csv")
+    rows.write_csv("rows.csv", line_terminator="\r\n")  # Returns have a kernel of their own.
     rows.write_parquet("rows.parquet")
 
 

@@ -13,7 +13,6 @@ from fieldwise.training.backend import Backend
 from fieldwise.training.data.dataset import Store
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Resolved
-from fieldwise.training.solvers.sgd import ffm
 
 RATE, N_ROWS = 1e-3, 22
 
@@ -27,8 +26,7 @@ def scores_by_pairs(head, weights, factors, rows):
 
 @pytest.mark.parametrize("n_classes", [3, 11])
 @pytest.mark.parametrize("model", ["fm", "ffm"])
-def test_scores_are_sums_over_pairs_and_a_step_follows_their_gradient(model, n_classes, monkeypatch):
-    monkeypatch.setattr(ffm, "_FIELDS_PER_GROUP", 6)
+def test_scores_are_sums_over_pairs_and_a_step_follows_their_gradient(model, n_classes):
     rng = np.random.default_rng(0)
     columns = {f"c{i}": rng.choice(["a", "b"], N_ROWS) for i in range(15)} | {"n": rng.normal(size=N_ROWS)}
     table = pl.DataFrame(columns | {"tags": [["x", "y", "z"], []] * (N_ROWS // 2)})
@@ -38,8 +36,7 @@ def test_scores_are_sums_over_pairs_and_a_step_follows_their_gradient(model, n_c
     data = Labelled.of(table, np.arange(N_ROWS) % n_classes, weights, offset=offsets)
     problem = Backend().read(data, None, settings, Store())
     solver, chunk = registry.solver(problem, settings), problem.train.whole
-    assert len(solver.bounds) > 2, "the row should span several groups"
-    solver.vectors[..., :3] = rng.normal(0, 0.15, solver.vectors[..., :3].shape)
+    solver.factors[..., :3] = rng.normal(0, 0.15, solver.factors[..., :3].shape)
     solver.weights[:, :n_classes] = rng.normal(0, 0.2, (solver.n_features, n_classes))
     solver._head[1:] *= 0.5  # clear of its bound
     counts = np.maximum(solver.counts.astype(float), 1)

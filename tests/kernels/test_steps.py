@@ -14,7 +14,6 @@ from fieldwise.training.backend import Backend
 from fieldwise.training.data.dataset import Store
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Resolved
-from fieldwise.training.solvers.sgd import ffm
 
 RATE = 1e-3
 
@@ -34,18 +33,17 @@ def wide_table(with_lists):
 @pytest.mark.parametrize("with_lists", [False, True])
 @pytest.mark.parametrize("task", ["classification", "regression"])
 @pytest.mark.parametrize(("model", "k"), [("fm", 3), ("fm", 16), ("ffm", 3), ("ffm", 8), ("ffm", 12)])
-def test_a_step_follows_the_gradient_of_the_objective(model, k, task, with_lists, monkeypatch):
-    monkeypatch.setattr(ffm, "_FIELDS_PER_GROUP", 6)
+def test_a_step_follows_the_gradient_of_the_objective(model, k, task, with_lists):
     columns = {"seen": fw.Sequence(vocabulary="c3")} if with_lists else None
     steps = {"solver": "sgd", "learning_rate": RATE, "l2": 0.3, "linear_l2": 0.7, "dropout": 0.0}
-    settings = Resolved(model=model, task=task, n_factors=k, columns=columns, **steps)
+    settings = Resolved(model=model, task=task, n_factors=k, columns=columns, n_jobs=4, **steps)
     problem = Backend().read(Labelled.of(wide_table(with_lists), "y", "weight"), None, settings, Store())
     solver, rng, chunk = (
         registry.solver(problem, settings),
         np.random.default_rng(1),
         problem.train.whole,
     )
-    for vectors, _ in solver._vectors():
+    for _, vectors in solver._vectors():
         vectors[..., :k] = rng.normal(0, 0.15, vectors[..., :k].shape)
     solver.scalars[:, 0] = rng.normal(0, 0.2, solver.n_features)
 
@@ -116,14 +114,14 @@ def test_adagrad_matches_a_naive_reference_with_its_accumulators(task):
     np.testing.assert_allclose(end.factors[0, :, 0, :k], v, atol=1e-3)
 
 
-def test_the_ffm_grows_each_accumulator_by_the_mean_square_of_its_gradient():
-    """It samples that mean, so the partners' vectors here are all of one size."""
-    settings = Resolved(model="ffm", task="regression", solver="adagrad", n_factors=8, learning_rate=RATE)
-    problem = Backend().read(
-        Labelled.of(wide_table(with_lists=False).drop("n", "m"), "y", "weight"), None, settings, Store()
-    )
+@pytest.mark.parametrize("n_fields", [4, 14])
+def test_the_ffm_grows_each_accumulator_by_the_mean_square_of_its_gradient(n_fields):
+    """It samples that mean, so the partners' vectors here are all of one size, and the fields fill whole groups."""
+    settings = Resolved(model="ffm", task="regression", solver="adagrad", n_factors=8, learning_rate=RATE, n_jobs=1)
+    table = wide_table(with_lists=False).drop("n", "m", *(f"c{i}" for i in range(n_fields, 15)))
+    problem = Backend().read(Labelled.of(table, "y", "weight"), None, settings, Store())
     solver, chunk = registry.solver(problem, settings), problem.train.whole
-    ((vectors, _),), row = solver._vectors(), chunk.rows.slice(0, 1)
+    ((_, vectors),), row = solver._vectors(), chunk.rows.slice(0, 1)
     vectors[:] = 0.2 * np.random.default_rng(0).choice([-1, 1], vectors.shape)
     gradient = chunk.weights[0] * (solver.score(row).item() - chunk.targets[0])
     solver.learn(chunk, np.array([0]), np.random.default_rng(0), QUIET)
@@ -154,7 +152,7 @@ def test_groups_of_an_encoded_matrix_are_whole_columns(seed):
     settings = Resolved(model="fm", solver="adagrad", n_factors=4, learning_rate=RATE, l2=0.3, early_stopping=False)
     data = Labelled.of(matrix, np.arange(n_rows) % 2, rng.uniform(0.5, 2, n_rows))
     problem = Backend().read(data, None, settings, Store())
-    _, cuts = registry.solver(problem, settings)._grouped(problem.train.whole.rows)
+    _, cuts = registry.solver(problem, settings)._arranged(problem.train.whole.rows)
     lengths = np.diff(cuts)
     assert lengths.shape[1] == 4 and lengths.min() >= 8
     assert (lengths == lengths[0]).all()

@@ -17,7 +17,7 @@ from fieldwise.serving import answers, live, openapi
 from fieldwise.training import checkpoints
 from fieldwise.training.data import dataset
 from fieldwise.training.loop import Run
-from fieldwise.training.solvers.sgd import ffm, solver
+from fieldwise.training.solvers.sgd import solver
 
 KERNEL_MODELS = ["linear", "fm", "ffm"]
 NETWORKS = [name for name in BODIES if name != "custom"]
@@ -128,7 +128,6 @@ def test_an_update_learns_and_is_the_same_after_a_save(model, loss, tmp_path):
 def test_any_number_of_threads_gives_the_same_bits(model, loss, monkeypatch):
     for name in "_WORK_PER_BARRIER", "_WORK_PER_START":
         monkeypatch.setattr(solver, name, 1)
-    monkeypatch.setattr(ffm, "_FIELDS_PER_GROUP", 12)
     teams, run_together = set(), solver.run_together
     monkeypatch.setattr(solver, "run_together", lambda work, n: (teams.add(n), run_together(work, n)))
     monkeypatch.setattr("fieldwise.training.settings.thread_count", lambda n_jobs: n_jobs)

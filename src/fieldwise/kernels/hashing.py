@@ -152,11 +152,14 @@ def number_words(words: np.ndarray, slots: np.ndarray, known: np.ndarray, codes:
 
 
 @kernel
-def draw_factors(features: np.ndarray, seed: np.uint64, scale: float, k: int, out: np.ndarray) -> None:
-    """Fill `out[j, :, :k]`, for each j in `features`, with uniform noise of standard deviation `scale`."""
+def draw_factors(features: np.ndarray, seed: np.uint64, scale: float, k: int, first: int, out: np.ndarray) -> None:
+    """Fill `out[j, :, :k]`, for each j in `features`, with uniform noise of standard deviation `scale`.
+
+    `out` has each feature's vectors from the `first` on.
+    """
     n_vectors = out.shape[1]
     for j in features:
         stream = mix(seed + mix(np.uint64(j)))
         for vector in range(n_vectors):
             for factor in range(k):
-                out[j, vector, factor] = (uniform(stream, vector * k + factor) - 0.5) * scale * 12**0.5
+                out[j, vector, factor] = (uniform(stream, (first + vector) * k + factor) - 0.5) * scale * 12**0.5

@@ -143,3 +143,19 @@ def recent_distinct(
                 out[row, free] = items[position]
                 if free == 0:
                     break
+
+
+@kernel
+def survey_fields(offsets: np.ndarray, features: np.ndarray, fields: np.ndarray, ranges: np.ndarray) -> bool:
+    """Widens each field's (lowest, highest) in `ranges` to its features. False once a row's fields do not rise."""
+    feature, field = address(features, 0), address(fields, 0)
+    for row in range(len(offsets) - 1):
+        for e in range(offsets[row], offsets[row + 1]):
+            if e > offsets[row] and field[e] <= field[e - 1]:
+                return False
+            ends = address(ranges, field[e])
+            if feature[e] < ends[0]:
+                ends[0] = feature[e]
+            if feature[e] > ends[1]:
+                ends[1] = feature[e]
+    return True

@@ -123,6 +123,13 @@ def address(_: Any, array: Any, index: Any) -> Any:
     return types.CPointer(array.dtype)(array, index), build
 
 
+@intrinsic
+def floats_at(_: Any, pointer: Any) -> Any:
+    """The same address, as that of float32s."""
+    floats = types.CPointer(types.float32)
+    return floats(pointer), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(floats))
+
+
 @intrinsic(prefer_literal=True)
 def zeros(_: Any, lanes: Any) -> Any:
     vector = VectorType(_count(lanes))
@@ -148,6 +155,28 @@ def store(_: Any, pointer: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def pair(_: Any, first: Any, second: Any) -> Any:
+    """A vector of two floats."""
+    vector = VectorType(2)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = ir.Constant(vector.part_type, None)
+        for place, value in enumerate(args):
+            lanes = builder.insert_element(lanes, value, _INT32(place))
+        return cgutils.pack_array(builder, [lanes])
+
+    return vector(types.float32, types.float32), build
+
+
+@intrinsic
+def first_of(_: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_element(builder.extract_value(args[0], 0), _INT32(0))
+
+    return types.float32(vector), build
+
+
+@intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes, added in halves: the order is the same on every CPU."""
 
@@ -160,16 +189,25 @@ def total(_: Any, vector: Any) -> Any:
     return types.float32(vector), build
 
 
-@intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
-    """Start loading the cache line at `pointer`. Any address is safe."""
-
+def _prefetching(will_write: int) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [builder.bitcast(args[0], cgutils.voidptr_t), _INT32(0), _INT32(3), _INT32(1)])
+        builder.call(hint, [builder.bitcast(args[0], cgutils.voidptr_t), _INT32(will_write), _INT32(3), _INT32(1)])
 
-    return types.void(pointer), build
+    return build
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Start loading the cache line at `pointer`. Any address is safe."""
+    return types.void(pointer), _prefetching(will_write=0)
+
+
+@intrinsic
+def prefetch_to_write(_: Any, pointer: Any) -> Any:
+    """As `prefetch`, and also take the line from the caches of other cores."""
+    return types.void(pointer), _prefetching(will_write=1)
 
 
 @type_callable(operator.add)

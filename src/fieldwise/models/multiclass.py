@@ -71,7 +71,7 @@ class Multiclass:
             part = rows if span == (0, len(rows)) else rows.slice(*span)
             part = part.flat()
             entries = multiclass.Entries(part.features, part.fields, part.values, _NO_DROPOUT)
-            scratch = (np.empty(size, np.float32) for size in (n_vectors**2 * k, n_padded + k, 2 * k))
+            scratch = (np.empty(size, np.float32) for size in (n_vectors**2 * k, k))
             multiclass.score(part.offsets, entries, tables, self.head.ravel(), Lanes(k), *scratch, scores[slice(*span)])
 
         run_each(fill, [(0, 1)] if len(rows) == 1 else rows.spans(_ENTRIES_PER_CALL), n_threads)

@@ -8,7 +8,7 @@ from fieldwise.kernels.gibbs.columns import Columns, Sweep, draw, gather, load_t
 from fieldwise.kernels.gibbs.tiles import TILE
 from fieldwise.kernels.jit import inline, kernel
 from fieldwise.kernels.simd import Lanes, address, store, total, width, zeros
-from fieldwise.kernels.team import barrier
+from fieldwise.kernels.team import part_in_hand, takes_a_part
 
 # What a block's row keeps while one lane is swept. Sums run over the rows that share it; t is their s · q without it.
 _SS, _ST, _TT, _SE, _TE, _SUM, _SUM_CHANGE, _SCORE_CHANGE = range(8)
@@ -64,41 +64,43 @@ def sweep_block(
     gathered: np.ndarray,
     statistics: np.ndarray,
     changes: np.ndarray,
-    arrivals: np.ndarray,
+    team: np.ndarray,
     thread: int,
 ) -> None:
     """Draws a block's features, at the cost of its own entries plus one entry for each row that shares it.
 
-    This thread sums over the block's rows `bounds[thread]` up to `bounds[thread + 1]`, and thread 0 draws.
+    A part sums over the block's rows `bounds[part]` up to `bounds[part + 1]`, and part 0 draws.
     `statistics` and `changes` have a row for each of the block's. Only `small` is this thread's own.
     """
-    places, first, end = block.places, bounds[thread], bounds[thread + 1]
+    places, n_drawn = block.places, sweep.noise.shape[1]
     out, stride = address(gathered, 0), places[-1] | TILE
     residuals = address(out, width(lanes) * stride)
-    for b in range(first, end):
-        gather(columns, block.first_stand_in + b, sweep, lanes, address(small, 0), address(out, places[b]), stride)
-    for lane in range(sweep.noise.shape[1]):
+    for lane in range(n_drawn + 1):
         partners = address(out, lane * stride)
-        for b in range(first, end):
-            ss = st = tt = se = te = zeros(TILE)
-            for i in range(places[b], places[b + 1], TILE):
-                s, t, e = load_tile(out, i), load_tile(partners, i), load_tile(residuals, i)
-                ss, st, tt, se, te = ss + s * s, st + s * t, tt + t * t, se + s * e, te + t * e
-            sums = address(statistics, b)
-            sums[_SS], sums[_ST], sums[_TT] = total(ss), total(st), total(tt)
-            sums[_SE], sums[_TE] = total(se), total(te)
-            sums[_SUM] = address(sweep.table, block.first_stand_in + b)[lane] * sweep.is_factor[lane]
-            sums[_SUM_CHANGE] = sums[_SCORE_CHANGE] = 0
-        barrier(arrivals, thread, 2 * lane + 1)
-        if thread == 0:
-            _sweep_lane(block, sweep, lane, address(statistics, 0))
-        barrier(arrivals, thread, 2 * lane + 2)
-        for b in range(first, end):
-            sums = address(statistics, b)
-            address(changes, b)[lane] = sums[_SUM_CHANGE]
-            for i in range(places[b], places[b + 1], TILE):
-                moved = load_tile(partners, i) * sums[_SUM_CHANGE]
-                moved = moved + load_tile(out, i) * sums[_SCORE_CHANGE]
-                store(address(residuals, i), load_tile(residuals, i) - moved)
-    for b in range(first, end):
-        scatter(columns, block.first_stand_in + b, sweep, lanes, address(changes, b), address(residuals, places[b]))
+        while takes_a_part(team, thread, 2 * lane):
+            part = part_in_hand(team, thread)
+            for b in range(bounds[part], bounds[part + 1]):
+                stand_in, sums = block.first_stand_in + b, address(statistics, b)
+                if lane == 0:
+                    gather(columns, stand_in, sweep, lanes, address(small, 0), address(out, places[b]), stride)
+                else:  # The residuals follow the draws of the lane before.
+                    address(changes, b)[lane - 1] = sums[_SUM_CHANGE]
+                    for i in range(places[b], places[b + 1], TILE):
+                        moved = load_tile(partners, i - stride) * sums[_SUM_CHANGE]
+                        moved = moved + load_tile(out, i) * sums[_SCORE_CHANGE]
+                        store(address(residuals, i), load_tile(residuals, i) - moved)
+                if lane == n_drawn:
+                    scatter(columns, stand_in, sweep, lanes, address(changes, b), address(residuals, places[b]))
+                    continue
+                ss = st = tt = se = te = zeros(TILE)
+                for i in range(places[b], places[b + 1], TILE):
+                    s, t, e = load_tile(out, i), load_tile(partners, i), load_tile(residuals, i)
+                    ss, st, tt, se, te = ss + s * s, st + s * t, tt + t * t, se + s * e, te + t * e
+                sums[_SS], sums[_ST], sums[_TT] = total(ss), total(st), total(tt)
+                sums[_SE], sums[_TE] = total(se), total(te)
+                sums[_SUM] = address(sweep.table, stand_in)[lane] * sweep.is_factor[lane]
+                sums[_SUM_CHANGE] = sums[_SCORE_CHANGE] = 0
+        while takes_a_part(team, thread, 2 * lane + 1):
+            part = part_in_hand(team, thread)
+            if part == 0 and lane < n_drawn:
+                _sweep_lane(block, sweep, lane, address(statistics, 0))

@@ -6,7 +6,7 @@ from fieldwise.kernels.gibbs.columns import AHEAD, Columns, Sweep, draw, gather,
 from fieldwise.kernels.gibbs.tiles import TILE
 from fieldwise.kernels.jit import kernel
 from fieldwise.kernels.simd import Lanes, address, store, total, width, zeros
-from fieldwise.kernels.team import barrier
+from fieldwise.kernels.team import part_in_hand, takes_a_part
 
 
 @kernel
@@ -60,35 +60,36 @@ def sweep_features(
     stages: np.ndarray,
     small: np.ndarray,
     gathered: np.ndarray,
-    arrivals: np.ndarray,
+    team: np.ndarray,
     thread: int,
 ) -> None:
-    """In each stage, draws the features from `stages[stage, thread]` up to `stages[stage, thread + 1]`.
+    """In each stage, draws the features from `stages[stage, part]` up to `stages[stage, part + 1]`.
 
-    Threads share no row within a stage, so the result is that of one thread taking the features in order.
+    Parts share no row within a stage, so the result is that of one thread taking the features in order.
     `small`, of shape (TILE + 2, lanes), and `gathered` are this thread's scratch space.
     """
     tile, changes, out = address(small, 0), address(small, TILE + 1), address(gathered, 0)
     for stage in range(len(stages)):
-        for j in range(stages[stage, thread], stages[stage, thread + 1]):
-            n = columns.offsets[j + 1] - columns.offsets[j]
-            if n == 0:
-                continue
-            # An odd number of tiles, as a power of two would crowd one set of the CPU's cache.
-            stride = (n + TILE - 1) // TILE * TILE | TILE
-            gather(columns, j, sweep, lanes, tile, out, stride)
-            residuals = address(out, width(lanes) * stride)
-            before, change = out, np.float32(0)
-            for lane in range(sweep.noise.shape[1]):
-                derivatives, squares, products = address(out, lane * stride), zeros(TILE), zeros(TILE)
-                for i in range(0, n, TILE):  # this pass also applies the change of the lane before
-                    derivative = load_tile(derivatives, i)
-                    residual = load_tile(residuals, i) - load_tile(before, i) * change
-                    store(address(residuals, i), residual)
-                    squares, products = squares + derivative * derivative, products + derivative * residual
-                before, change = derivatives, draw(sweep, j, lane, total(squares), total(products))
-                changes[lane] = change
-            for i in range(0, n, TILE):
-                store(address(residuals, i), load_tile(residuals, i) - load_tile(before, i) * change)
-            scatter(columns, j, sweep, lanes, changes, residuals)
-        barrier(arrivals, thread, stage + 1)
+        while takes_a_part(team, thread, stage):
+            part = part_in_hand(team, thread)
+            for j in range(stages[stage, part], stages[stage, part + 1]):
+                n = columns.offsets[j + 1] - columns.offsets[j]
+                if n == 0:
+                    continue
+                # An odd number of tiles, as a power of two would crowd one set of the CPU's cache.
+                stride = (n + TILE - 1) // TILE * TILE | TILE
+                gather(columns, j, sweep, lanes, tile, out, stride)
+                residuals = address(out, width(lanes) * stride)
+                before, change = out, np.float32(0)
+                for lane in range(sweep.noise.shape[1]):
+                    derivatives, squares, products = address(out, lane * stride), zeros(TILE), zeros(TILE)
+                    for i in range(0, n, TILE):  # this pass also applies the change of the lane before
+                        derivative = load_tile(derivatives, i)
+                        residual = load_tile(residuals, i) - load_tile(before, i) * change
+                        store(address(residuals, i), residual)
+                        squares, products = squares + derivative * derivative, products + derivative * residual
+                    before, change = derivatives, draw(sweep, j, lane, total(squares), total(products))
+                    changes[lane] = change
+                for i in range(0, n, TILE):
+                    store(address(residuals, i), load_tile(residuals, i) - load_tile(before, i) * change)
+                scatter(columns, j, sweep, lanes, changes, residuals)

@@ -22,7 +22,7 @@ from fieldwise.kernels.ranking.top_k import holds
 from fieldwise.kernels.ranking.vectors import LANES, add_scaled, clear, copy_scaled, dot, transpose
 from fieldwise.kernels.sgd.updates import DECAY, FACTOR_ACCUMULATOR, WEIGHT, WEIGHT_ACCUMULATOR, step_size
 from fieldwise.kernels.simd import address, load, prefetch, store, zeros
-from fieldwise.kernels.team import barrier
+from fieldwise.kernels.team import count_parts, part_in_hand, takes_a_part
 
 _ONE, _ZERO = np.float32(1), np.float32(0)
 _SEARCH_COST = 32  # a binary search of a long list takes about as long as this many steps of a scan
@@ -243,18 +243,18 @@ def _collect(
     lines: np.ndarray,
     gradients: Gradients,
     n_lines: int,
-    team: tuple[int, int],
+    share: tuple[int, int],
 ) -> int:
-    """Adds a row's gradients to those of this thread's features, and returns the thread's next free line.
+    """Adds a row's gradients to those of this part's features, and returns the next free line.
 
     `terms` are a vector and a scale whose product is ∂loss/∂s, then s, ∂loss/∂bias and the row's weight.
     ∂s/∂v = x, and ∂bias/∂v = x (s − x v).
     """
     direction, scale, summed, bias_gradient, weight = terms
-    k, start, stop, (thread, n_threads) = factors.shape[1], sets.offsets[row], sets.offsets[row + 1], team
+    k, start, stop, (part, n_parts) = factors.shape[1], sets.offsets[row], sets.offsets[row + 1], share
     for entry in range(start, stop):
         feature, x = sets.features[entry], sets.values[entry]
-        if n_threads > 1 and feature // LANES % n_threads != thread:  # No two threads write to one cache line.
+        if n_parts > 1 and feature // LANES % n_parts != part:  # No two threads write to one cache line.
             continue
         if lines[feature] < 0:
             lines[feature], gradients.features[n_lines] = n_lines, feature
@@ -292,9 +292,9 @@ def _step_features(
     step: Step,
     work: Workspace,
     gradients: Gradients,
-    team: tuple[int, int],
+    share: tuple[int, int],
 ) -> None:
-    """Sums the batch's gradients of each of this thread's features, and steps them."""
+    """Sums the batch's gradients of each of this part's features, and steps them."""
     queries, positives, negatives, lines = work.queries, work.positives, work.negatives, work.lines
     first, n_lines = batch * len(work.scores), 0
     for i in range(min(len(work.scores), len(samples.users) - first)):
@@ -302,14 +302,14 @@ def _step_features(
         for p in range(samples.starts[first + i], samples.starts[first + i + 1]):
             at, item = p - samples.starts[first], np.int64(samples.positives[p])
             terms = query, positives.biases[at], address(positives.sums, at), positives.biases[at], samples.weights[p]
-            n_lines = _collect(samples.items, item, terms, factors, lines, gradients, n_lines, team)
+            n_lines = _collect(samples.items, item, terms, factors, lines, gradients, n_lines, share)
             weight += samples.weights[p]
         terms = address(queries.gradients, i), _ONE, query, _ZERO, weight
-        n_lines = _collect(samples.queries, first + i, terms, factors, lines, gradients, n_lines, team)
+        n_lines = _collect(samples.queries, first + i, terms, factors, lines, gradients, n_lines, share)
     for m, item in enumerate(samples.negatives[batch]):
         if item >= 0:
             terms = address(negatives.gradients, m), _ONE, address(negatives.sums, m), negatives.biases[m], _ZERO
-            n_lines = _collect(samples.items, np.int64(item), terms, factors, lines, gradients, n_lines, team)
+            n_lines = _collect(samples.items, np.int64(item), terms, factors, lines, gradients, n_lines, share)
     for line in range(n_lines):
         feature, ahead = gradients.features[line], gradients.features[min(line + _AHEAD, n_lines - 1)]
         for at in range(0, factors.shape[1], LANES):
@@ -328,23 +328,27 @@ def train(
     step: Step,
     work: Workspace,
     gradients: Gradients,
-    arrivals: np.ndarray,
+    team: np.ndarray,
     thread: int,
 ) -> None:
     """Takes one step for each batch."""
-    (size, n_negatives), n_threads = work.scores.shape, len(arrivals)
-    my_negatives = _share(n_negatives, thread, n_threads)
+    (size, n_negatives), n_parts = work.scores.shape, count_parts(team)
     for batch in range(len(samples.negatives)):
         n_queries = min(size, len(samples.users) - batch * size)
-        _gather_negatives(samples, samples.negatives[batch], my_negatives, factors, scalars, step.loss, work)
-        barrier(arrivals, thread, 4 * batch + 1)
-        my_queries = _share(n_queries, thread, n_threads)
-        _score_queries(samples, batch, my_queries, factors, scalars, step.loss, work, gradients.for_losses)
-        barrier(arrivals, thread, 4 * batch + 2)
-        _negative_gradients(my_negatives, n_queries, work)
-        barrier(arrivals, thread, 4 * batch + 3)
-        _step_features(samples, batch, factors, scalars, step, work, gradients, (thread, n_threads))
-        barrier(arrivals, thread, 4 * batch + 4)
+        while takes_a_part(team, thread, 4 * batch):
+            part = part_in_hand(team, thread)
+            negatives = _share(n_negatives, part, n_parts)
+            _gather_negatives(samples, samples.negatives[batch], negatives, factors, scalars, step.loss, work)
+        while takes_a_part(team, thread, 4 * batch + 1):
+            part = part_in_hand(team, thread)
+            queries = _share(n_queries, part, n_parts)
+            _score_queries(samples, batch, queries, factors, scalars, step.loss, work, gradients.for_losses)
+        while takes_a_part(team, thread, 4 * batch + 2):
+            part = part_in_hand(team, thread)
+            _negative_gradients(_share(n_negatives, part, n_parts), n_queries, work)
+        while takes_a_part(team, thread, 4 * batch + 3):
+            part = part_in_hand(team, thread)
+            _step_features(samples, batch, factors, scalars, step, work, gradients, (part, n_parts))
 
 
 @kernel

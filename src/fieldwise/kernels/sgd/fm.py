@@ -2,10 +2,10 @@
 
     score = b + Σ w_j x_j + ½ (|s|² − Σ x_j² |v_j|²),   s = Σ x_j v_j,   ∂score/∂v_j = x_j (s − x_j v_j)
 
-In training, the entries of row r from `cuts[r, g]` up to `cuts[r, g + 1]` belong to group g, and no feature
-belongs to two groups. A thread owns whole groups. For each batch it writes its groups' partial sums, waits
-at a barrier, adds all partial sums in group order, and updates its own features. No sum's order depends on
-the number of threads, so neither does any bit of the result.
+In training, group g of row r is its entries from `cuts[r, g]` up to `cuts[r, g + 1]`, and no feature is in two groups.
+Each group is summed by itself, and the groups are then added in order. That allows two ways to share a batch, with the
+same bits. Where the groups divide evenly among the threads, each scores and steps its own, and no parameter leaves its
+core. Any other number of threads share the work as owners.py describes, at about a quarter more instructions.
 """
 
 from typing import Any, NamedTuple
@@ -13,23 +13,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
+from fieldwise.kernels.sgd import owners
+from fieldwise.kernels.sgd.owners import FEATURE, WORDS, Queues
 from fieldwise.kernels.sgd.updates import (
-    DECAY,
-    FACTOR_ACCUMULATOR,
+    RUN,
     WEIGHT,
-    WEIGHT_ACCUMULATOR,
+    Batch,
+    Parameters,
     Step,
     TrainingRows,
-    batch_gradients,
-    prefetch_rows,
+    add_to_run,
+    find_gradients,
+    look_ahead,
+    size_run,
     step_bias,
-    step_size,
     step_weight,
 )
-from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
-from fieldwise.kernels.team import barrier
+from fieldwise.kernels.simd import Lanes, address, load, pair, prefetch, prefetch_to_write, store, total, width, zeros
+from fieldwise.kernels.team import count_parts, part_in_hand, takes_a_part
 
-RUN = 64  # entries whose steps are sized together: most rows' groups have fewer
 _ENTRIES_AHEAD = 24  # how far scoring prefetches: about a cache miss's time
 
 
@@ -66,151 +68,200 @@ def score(
         linear[row], pairs[row] = weighted, total(paired)
 
 
-class RowStep(NamedTuple):
-    """What the steps of one row's entries have in common."""
-
-    gradient: float  # of the row's weighted loss, by its score
-    growth: float  # of the factors' accumulators, for a value of 1
-    row_weight: float
+class Groups(NamedTuple):
+    cuts: np.ndarray
+    partials: np.ndarray  # (groups, batch · (k + 2)): for each row a group's s, linear term and pairs within it
+    sums: np.ndarray  # (batch, k): each row's s
 
 
 @inline
-def _size_steps(
+def _prefetch_feature(parameters: Parameters, feature: int, lanes: Lanes) -> None:
+    _prefetch_vector(address(address(parameters.factors, 0), feature * width(lanes)), lanes)
+    prefetch(address(address(parameters.scalars, 0), feature * 4))
+
+
+@inline
+def _sum_groups(
     rows: TrainingRows,
-    first: int,
-    end: int,
-    scalar: Any,
-    row_step: RowStep,
+    start: int,
+    stop: int,
+    at: int,
+    groups: Groups,
+    first_group: int,
+    end_group: int,
+    parameters: Parameters,
     step: Step,
-    is_ftrl: bool,
-    sizes: np.ndarray,
+    lanes: Lanes,
+    queues: Any,
+    sender: int,
 ) -> None:
-    """Grow the entries' accumulators, and then take their roots 8 at a time. Each step is left in `sizes`:
-
-    v ← keep · v − move · s,   w ← weight_keep · w − weight_move
-    """
-    feature, value = address(rows.features, first), address(rows.values, first)
+    """Writes the partials of those groups, for the rows from `start` on, which are the batch's from `at` on."""
+    k, feature, value = width(lanes), address(rows.features, 0), address(rows.values, 0)
     dropout, mask = address(rows.dropout, 0), len(rows.dropout) - 1
-    keep, move, paired, weight_keep, weight_move = _columns(sizes)
-    weight_growth = np.float32(0) if is_ftrl else step.adaptive * row_step.gradient * row_step.gradient
-    for p in range(end - first):
-        state, x = address(scalar, feature[p] * 4), value[p]
-        paired_x = x * dropout[first + p & mask]
-        factor_sum = state[FACTOR_ACCUMULATOR] + row_step.growth * paired_x * paired_x
-        weight_sum = state[WEIGHT_ACCUMULATOR] + weight_growth * x * x
-        state[FACTOR_ACCUMULATOR], state[WEIGHT_ACCUMULATOR] = factor_sum, weight_sum
-        # Until the next loop, the five columns hold what it needs as input.
-        keep[p], move[p], paired[p] = factor_sum, state[DECAY], paired_x
-        weight_keep[p], weight_move[p] = weight_sum, x
-    for p in range(0, end - first, 8):
-        decay, paired_xs = load(address(move, p), 8), load(address(paired, p), 8)
-        keeps, rates = step_size(load(address(keep, p), 8), decay * (row_step.row_weight * step.l2), step.rate)
-        moves = rates * row_step.gradient * paired_xs
-        store(address(keep, p), keeps + moves * paired_xs)  # an entry is not its own partner
-        store(address(move, p), moves)
-        decay = decay * decay * (row_step.row_weight * step.linear_l2)
-        keeps, rates = step_size(load(address(weight_keep, p), 8), decay, step.rate)
-        store(address(weight_keep, p), keeps)
-        store(address(weight_move, p), rates * row_step.gradient * load(address(weight_move, p), 8))
+    vectors, scalars = address(parameters.factors, 0), address(parameters.scalars, 0)
+    if queues is not None:
+        ends = owners.start_sending(queues, sender)
+    for i in range(stop - start):
+        cut = address(groups.cuts, address(rows.order, start)[i])
+        if queues is not None:
+            ahead = look_ahead(rows, groups.cuts, start + i, step.rows_ahead, first_group, end_group)
+        for group in range(first_group, end_group):
+            sums, paired, linear = zeros(lanes), zeros(lanes), np.float32(0)
+            for e in range(cut[group], cut[group + 1]):
+                j, x, paired_x = feature[e], value[e], value[e] * dropout[e & mask]
+                vector = load(address(vectors, j * k), lanes) * paired_x
+                paired = paired + sums * vector
+                sums = sums + vector
+                linear += scalars[j * 4 + WEIGHT] * x
+                if queues is not None:
+                    _prefetch_feature(parameters, feature[e + ahead], lanes)
+                    owners.send(queues, ends, j, at + i, 0, x, paired_x)
+            partial = address(address(groups.partials, group), (at + i) * (k + 2))
+            store(partial, sums)
+            partial[k], partial[k + 1] = linear, total(paired)
 
 
 @inline
-def _columns(sizes: np.ndarray) -> tuple[Any, Any, Any, Any, Any]:
-    """Points at the five runs of the scratch array: keep, move, paired values, weight_keep and weight_move."""
-    start = address(sizes, 0)
-    return start, address(start, RUN), address(start, 2 * RUN), address(start, 3 * RUN), address(start, 4 * RUN)
+def _add_groups(
+    rows: TrainingRows, start: int, stop: int, at: int, groups: Groups, bias: float, batch: Batch, lanes: Lanes
+) -> None:
+    """Writes the score, s and mean(t²) of those rows."""
+    k, n_groups = width(lanes), len(groups.partials)
+    for i in range(stop - start):
+        sums, paired, linear, pairs = zeros(lanes), zeros(lanes), bias, np.float32(0)
+        for group in range(n_groups):
+            partial = address(address(groups.partials, group), (at + i) * (k + 2))
+            vector = load(partial, lanes)
+            paired = paired + sums * vector
+            sums = sums + vector
+            linear, pairs = linear + partial[k], pairs + partial[k + 1]
+        pairs += total(paired)
+        # The mean of |s − x_j v_j|² over m entries is |s|² − (|s|² + 2 · pairs) / m.
+        norm, cut = total(sums * sums), address(groups.cuts, address(rows.order, start)[i])
+        norm -= (norm + pairs + pairs) / np.float32(max(cut[n_groups] - cut[0], 1))
+        store(address(groups.sums, at + i), sums)
+        address(rows.scores, start)[i], address(batch.mean_squares, at)[i] = linear + pairs, max(norm, np.float32(0))
+
+
+@inline
+def _step_entry(
+    run: Any, p: int, parameters: Parameters, duals: Any, feature: int, paired_x: float, sums: Any, lanes: Lanes
+) -> None:
+    keep, move = step_weight(run, p, address(parameters.scalars, 0), duals, feature)
+    block = address(address(parameters.factors, 0), feature * width(lanes))
+    store(block, load(block, lanes) * (keep + move * paired_x) - sums * move)  # t = s − x v
+
+
+@inline
+def _step_groups(
+    rows: TrainingRows,
+    start: int,
+    stop: int,
+    groups: Groups,
+    first_group: int,
+    end_group: int,
+    parameters: Parameters,
+    duals: Any,
+    step: Step,
+    lanes: Lanes,
+    batch: Batch,
+    run: Any,
+) -> None:
+    """While it steps a row, it fetches the parameters of the row one batch ahead."""
+    feature, value, scalars = address(rows.features, 0), address(rows.values, 0), address(parameters.scalars, 0)
+    dropout, mask = address(rows.dropout, 0), len(rows.dropout) - 1
+    for i in range(start, stop):
+        cut, ahead = (
+            address(groups.cuts, address(rows.order, i)[0]),
+            look_ahead(rows, groups.cuts, i, stop - start, first_group, end_group),
+        )
+        sums, terms = load(address(groups.sums, i - start), lanes), address(batch.terms, i - start)
+        for first in range(cut[first_group], cut[end_group], RUN):
+            end = min(first + RUN, cut[end_group])
+            for e in range(first, end):
+                add_to_run(
+                    run,
+                    e - first,
+                    scalars,
+                    duals,
+                    feature[e],
+                    pair(value[e], value[e] * dropout[e & mask]),
+                    terms,
+                    step,
+                )
+            size_run(run, end - first, step)
+            for e in range(first, end):
+                _prefetch_feature(parameters, feature[e + ahead], lanes)
+                _step_entry(run, e - first, parameters, duals, feature[e], value[e] * dropout[e & mask], sums, lanes)
+
+
+@inline
+def _step_queues(
+    queues: Queues,
+    owner: int,
+    groups: Groups,
+    parameters: Parameters,
+    duals: Any,
+    step: Step,
+    lanes: Lanes,
+    batch: Batch,
+    run: Any,
+) -> None:
+    k, vectors, scalars = width(lanes), address(parameters.factors, 0), address(parameters.scalars, 0)
+    for sender in range(len(queues.ends)):
+        end = address(queues.ends, sender)[owner]
+        for word in range(owners.first_word(queues, sender, owner), end, RUN * WORDS):
+            for p in range(owners.sized_run(run, address(queues.words, word), end - word, scalars, duals, batch, step)):
+                entry = address(queues.words, word + p * WORDS)
+                coming = owners.prefetch_coming(entry, scalars)
+                for offset in range(0, k, 16):
+                    prefetch_to_write(address(vectors, coming * k + offset))
+                sums = load(address(address(groups.sums, 0), owners.row_of(entry) * k), lanes)
+                _step_entry(run, p, parameters, duals, entry[FEATURE], owners.values_of(entry)[1], sums, lanes)
 
 
 @kernel
 def train(
     rows: TrainingRows,
-    factors: np.ndarray,
-    scalars: np.ndarray,
-    duals: np.ndarray,
-    bias: np.ndarray,
+    parameters: Parameters,
+    duals: Any,
     step: Step,
     lanes: Lanes,
-    first_group: int,
-    end_group: int,
-    partials: np.ndarray,
-    totals: np.ndarray,
-    sizes: np.ndarray,
-    outputs: np.ndarray,
+    groups: Groups,
+    batch: Batch,
+    queues: Any,
+    run_scratch: np.ndarray,
     query: Any,
-    arrivals: np.ndarray,
+    team: np.ndarray,
     thread: int,
 ) -> None:
-    """One step for each row, on the groups that this thread owns.
+    """Takes one step for each row. Without `queues`, each part has whole groups.
 
-    `partials` has shape (2 · groups, batch · (k + 2)): for each row a group's s, linear term and pair term. Batches use
-    its halves in turn, so one barrier is enough. This thread has its own `bias`, `sizes` (5 · RUN) and `totals`
-    (batch, k + 4): for each row its s and mean |t|². `batch_gradients` describes its `outputs` and `query`.
+    `run_scratch` and `query` are this thread's own.
     """
-    cuts, order = rows.cuts, address(rows.order, 0)
-    k, n_groups, n_rows = width(lanes), cuts.shape[1] - 1, len(rows.order)
-    feature, value = address(rows.features, 0), address(rows.values, 0)
-    dropout, mask = address(rows.dropout, 0), len(rows.dropout) - 1
-    vectors, scalar = address(factors, 0), address(scalars, 0)
-    keep, move, _, weight_keep, weight_move = _columns(sizes)
-    for batch in range(len(rows.batch_starts) - 1):
-        start, stop = rows.batch_starts[batch], rows.batch_starts[batch + 1]
-        half = batch % 2 * n_groups
-        for i in range(start, stop):
-            cut = address(cuts, order[i])
-            for group in range(first_group, end_group):
-                sums, paired, weighted = zeros(lanes), zeros(lanes), np.float32(0)
-                for e in range(cut[group], cut[group + 1]):
-                    vector = load(address(vectors, feature[e] * k), lanes) * (value[e] * dropout[e & mask])
-                    paired = paired + sums * vector
-                    sums = sums + vector
-                    weighted += scalar[feature[e] * 4 + WEIGHT] * value[e]
-                partial = address(address(partials, half + group), (i - start) * (k + 2))
-                store(partial, sums)
-                partial[k], partial[k + 1] = weighted, total(paired)
-
-        barrier(arrivals, thread, batch + 1)
-
-        # In a short loop of its own, the waits for other threads' sums overlap.
-        for i in range(start, stop):
-            sums, paired, linear, pairs = zeros(lanes), zeros(lanes), bias[WEIGHT], np.float32(0)
-            for group in range(n_groups):
-                partial = address(address(partials, half + group), (i - start) * (k + 2))
-                vector = load(partial, lanes)
-                paired = paired + sums * vector
-                sums = sums + vector
-                linear += partial[k]
-                pairs += partial[k + 1]
-            pairs += total(paired)
-            # The mean of |s − x_j v_j|² over m entries is |s|² − (|s|² + 2 · pairs) / m.
-            norm, cut, row = total(sums * sums), address(cuts, order[i]), address(totals, i - start)
-            norm -= (norm + pairs + pairs) / np.float32(max(cut[n_groups] - cut[0], 1))
-            store(row, sums)
-            outputs[0, i - start], row[k] = linear + pairs, max(norm, np.float32(0))
-        batch_gradients(rows, step, start, stop, outputs, query, thread)
-
-        for i in range(start, stop):
-            prefetch_rows(rows, i + stop - start, first_group, end_group)
-            cut, row = address(cuts, order[i]), address(totals, i - start)
-            gradient = outputs[1, i - start]
-            step_bias(address(bias, 0), gradient, step)
-            row_step = RowStep(
-                gradient, step.adaptive * step.per_factor * gradient * gradient * row[k], rows.weights[order[i]]
-            )
-            # While it steps, this row fetches the parameters of the row one batch ahead.
-            ahead = address(cuts, order[min(i + stop - start, n_rows - 1)])[first_group] - cut[first_group]
-            ahead = min(ahead, len(rows.features) - cut[end_group])
-            for first in range(cut[first_group], cut[end_group], RUN):
-                end, sums = min(first + RUN, cut[end_group]), load(row, lanes)
-                _size_steps(rows, first, end, scalar, row_step, step, len(duals) > 0, sizes)
-                if len(duals) > 0:  # FTRL steps the weights here, which keeps a branch out of the next loop.
-                    for e in range(first, end):
-                        state = address(scalar, feature[e] * 4)
-                        step_weight(state, feature[e], gradient * value[e], row_step.row_weight, duals, step)
-                        weight_keep[e - first], weight_move[e - first] = 1, 0
-                for e in range(first, end):
-                    coming, j, p = feature[e + ahead], feature[e], e - first
-                    _prefetch_vector(address(vectors, coming * k), lanes)
-                    prefetch(address(scalar, coming * 4))
-                    state, block = address(scalar, j * 4), address(vectors, j * k)
-                    store(block, load(block, lanes) * keep[p] - sums * move[p])
-                    state[WEIGHT] = state[WEIGHT] * weight_keep[p] - weight_move[p]
+    n_groups, n_parts, run = len(groups.partials), count_parts(team), address(run_scratch, 0)
+    n_batches, bias = (len(rows.starts) - 1) // n_parts, address(parameters.bias, 0)
+    for number in range(n_batches + 1):
+        # The batch before steps, and this one is scored.
+        old, new = address(rows.starts, (number - 1) * n_parts), address(rows.starts, number * n_parts)
+        while takes_a_part(team, thread, 2 * number):
+            part = part_in_hand(team, thread)
+            first, end = part * n_groups // n_parts, (part + 1) * n_groups // n_parts
+            if number > 0 and part == 0:
+                step_bias(bias, address(batch.gradients, 0), new[0] - old[0], step)
+            if queues is None:
+                if number > 0:
+                    _step_groups(rows, old[0], new[0], groups, first, end, parameters, duals, step, lanes, batch, run)
+                if number < n_batches:
+                    _sum_groups(
+                        rows, new[0], new[n_parts], 0, groups, first, end, parameters, step, lanes, queues, part
+                    )
+            elif number > 0:
+                _step_queues(queues, part, groups, parameters, duals, step, lanes, batch, run)
+        while number < n_batches and takes_a_part(team, thread, 2 * number + 1):
+            part = part_in_hand(team, thread)
+            start, stop, at = new[part], new[part + 1], new[part] - new[0]
+            if queues is not None:
+                _sum_groups(rows, start, stop, at, groups, 0, n_groups, parameters, step, lanes, queues, part)
+            _add_groups(rows, start, stop, at, groups, bias[WEIGHT], batch, lanes)
+            find_gradients(rows, step, start, stop, batch, at, query)

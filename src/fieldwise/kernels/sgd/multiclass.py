@@ -6,8 +6,8 @@ With g the loss's gradient by the scores, and h = Σ_c g_c u_c, the gradient of 
 sums the partners' vectors as in fm.py and ffm.py. So the vectors cost the same for any number of classes.
 
 The *head* is b and then u, as 1 + k rows of classes. Classes are padded with zeros to a multiple of CLASS_LANES.
-A row's entries are summed into *slots*: one for each field of an FFM, or for each group of an FM's features. As in
-fm.py a thread owns whole groups, and their sums are added in a fixed order after one barrier for each batch.
+A row's entries are summed into *slots*: one for each field of an FFM, and one in all for an FM. owners.py describes how
+threads share the training.
 """
 
 import math
@@ -16,17 +16,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.jit import inline, kernel
+from fieldwise.kernels.sgd import owners
+from fieldwise.kernels.sgd.owners import FEATURE, WORDS, Queues
 from fieldwise.kernels.sgd.updates import (
     DECAY,
     FACTOR_ACCUMULATOR,
     WEIGHT_ACCUMULATOR,
     Step,
     TrainingRows,
-    prefetch_rows,
+    look_ahead,
     step_size,
 )
 from fieldwise.kernels.simd import Lanes, address, load, prefetch, store, total, width, zeros
-from fieldwise.kernels.team import barrier
+from fieldwise.kernels.team import count_parts, part_in_hand, takes_a_part
 
 CLASS_LANES = 8
 
@@ -44,13 +46,14 @@ class Entries(NamedTuple):
     dropout: np.ndarray
 
 
-class Scratch(NamedTuple):
-    """One thread's own arrays."""
+class Batch(NamedTuple):
+    """What scoring leaves for the steps, with a line for each row of a batch."""
 
-    scores: np.ndarray  # (batch, padded classes), which become the gradients
-    pairs: np.ndarray  # (batch, 2 k): φ, which becomes h, and the sum of an FM's slots
-    head_gradient: np.ndarray
-    gradient: np.ndarray  # of one feature's vectors
+    slots: np.ndarray
+    gradients: np.ndarray  # g, of the padded classes
+    pairs: np.ndarray  # 1 and φ, by which the rows of the head are multiplied
+    h: np.ndarray
+    sizes: np.ndarray  # |g|², and the row's weight
 
 
 @inline
@@ -66,54 +69,33 @@ def _clear(out: Any, length: int) -> None:
 
 
 @inline
-def _sum_entries(
-    entries: Entries, first: int, end: int, group: int, tables: Tables, lanes: Lanes, slots: Any, partial: Any
+def _score_row(
+    entries: Entries, first: int, end: int, tables: Tables, head: Any, lanes: Lanes, slots: Any, pairs: Any, scores: Any
 ) -> None:
-    """Adds the entries to their cleared `slots`. `partial` gets their linear terms, and then their pairs in a slot."""
+    """Fills `slots`, `pairs` (φ) and `scores` for the row of the entries from `first` up to `end`."""
     n_padded, length, k = tables.weights.shape[1], tables.factors.shape[1], width(lanes)
-    within = zeros(lanes)
-    _clear(partial, n_padded)
+    paired = zeros(lanes)
+    _clear(slots, length * length // k)
+    _clear(scores, n_padded)
+    _add_scaled(scores, head, np.float32(1), n_padded)
     for e in range(first, end):
         j, x, coming = entries.features[e], entries.values[e], entries.features[min(e + 8, len(entries.features) - 1)]
         prefetch(address(tables.weights, coming))
         prefetch(address(tables.factors, coming))
-        _add_scaled(partial, address(tables.weights, j), x, n_padded)
+        _add_scaled(scores, address(tables.weights, j), x, n_padded)
         x *= entries.dropout[e & len(entries.dropout) - 1]
         field = np.int64(entries.fields[e]) if tables.is_field_aware else 0
-        block, slot = address(tables.factors, j), address(slots, (field if tables.is_field_aware else group) * length)
-        within = within + load(address(slot, field * k), lanes) * load(address(block, field * k), lanes) * x
+        block, slot = address(tables.factors, j), address(slots, field * length)
+        paired = paired + load(address(slot, field * k), lanes) * load(address(block, field * k), lanes) * x
         for g in range(0, length, k):
             store(address(slot, g), load(address(slot, g), lanes) + load(address(block, g), lanes) * x)
-    store(address(partial, n_padded), within)
-
-
-@inline
-def _score_row(
-    slots: Any, partials: Any, n_groups: int, tables: Tables, head: Any, lanes: Lanes, scores: Any, pairs: Any
-) -> None:
-    """Fills the row's `scores`, and its `pairs` as Scratch describes them."""
-    n_padded, length, k = tables.weights.shape[1], tables.factors.shape[1], width(lanes)
-    paired, sums = zeros(lanes), zeros(lanes)
-    _clear(scores, n_padded)
-    _add_scaled(scores, head, np.float32(1), n_padded)
-    for group in range(n_groups):
-        partial = address(partials, group * (n_padded + k))
-        _add_scaled(scores, partial, np.float32(1), n_padded)
-        paired = paired + load(address(partial, n_padded), lanes)
-    if tables.is_field_aware:
-        for f in range(length // k):
-            part = zeros(lanes)
-            for g in range(f):
-                towards_g, towards_f = address(slots, f * length + g * k), address(slots, g * length + f * k)
-                part = part + load(towards_g, lanes) * load(towards_f, lanes)
-            paired = paired + part
-    else:
-        for group in range(n_groups):
-            vector = load(address(slots, group * k), lanes)
-            paired = paired + sums * vector
-            sums = sums + vector
+    for f in range(1, length // k):
+        part = zeros(lanes)
+        for g in range(f):
+            towards_g, towards_f = address(slots, f * length + g * k), address(slots, g * length + f * k)
+            part = part + load(towards_g, lanes) * load(towards_f, lanes)
+        paired = paired + part
     store(pairs, paired)
-    store(address(pairs, k), sums)
     for factor in range(k):
         _add_scaled(scores, address(head, (1 + factor) * n_padded), pairs[factor], n_padded)
 
@@ -126,16 +108,15 @@ def score(
     head: np.ndarray,
     lanes: Lanes,
     slots: np.ndarray,
-    partial: np.ndarray,
     pairs: np.ndarray,
     scores: np.ndarray,
 ) -> None:
-    """Fills `scores` (rows, padded classes). `slots`, `partial` and `pairs` are flat scratch for one row."""
-    slot, sums, head_values = address(slots, 0), address(partial, 0), address(head, 0)
+    """Fills `scores` (rows, padded classes). `slots` and `pairs` are flat scratch for one row."""
+    head_values, slot, pair = address(head, 0), address(slots, 0), address(pairs, 0)
     for row in range(len(offsets) - 1):
-        _clear(slot, len(slots))
-        _sum_entries(entries, offsets[row], offsets[row + 1], 0, tables, lanes, slot, sums)
-        _score_row(slot, sums, 1, tables, head_values, lanes, address(scores, row), address(pairs, 0))
+        _score_row(
+            entries, offsets[row], offsets[row + 1], tables, head_values, lanes, slot, pair, address(scores, row)
+        )
 
 
 @inline
@@ -163,15 +144,19 @@ def _dot(left: Any, right: Any, length: int) -> float:
 
 
 @inline
-def _step_head(head: np.ndarray, gradient: Any, step: Step) -> None:
-    """One step for a whole batch, with an accumulator for each parameter. It clears the gradient."""
-    values, accumulators = address(head, 0), address(head, 1)
-    for c in range(0, head.shape[1], CLASS_LANES):
+def _step_head(head: np.ndarray, first: int, end: int, batch: Batch, n_rows: int, step: Step, gradient: Any) -> None:
+    """Takes one step for a whole batch on those rows of the head, with an accumulator for each parameter."""
+    values, accumulators, n_padded = address(head, 0), address(head, 1), batch.gradients.shape[1]
+    _clear(address(gradient, first * n_padded), (end - first) * n_padded)
+    for i in range(n_rows):
+        for row in range(first, end):
+            by = address(batch.pairs, i)[row]
+            _add_scaled(address(gradient, row * n_padded), address(batch.gradients, i), by, n_padded)
+    for c in range(first * n_padded, end * n_padded, CLASS_LANES):
         g = load(address(gradient, c), CLASS_LANES)
         grown = load(address(accumulators, c), CLASS_LANES) + g * g * step.adaptive
         store(address(accumulators, c), grown)
         store(address(values, c), load(address(values, c), CLASS_LANES) - g * step.rate / math.sqrt(grown))
-        store(address(gradient, c), zeros(CLASS_LANES))
 
 
 @inline
@@ -217,66 +202,65 @@ def _step_vectors(
 @kernel
 def train(
     rows: TrainingRows,
+    offsets: np.ndarray,
     tables: Tables,
     scalars: np.ndarray,
     head: np.ndarray,
     step: Step,
     lanes: Lanes,
     n_classes: int,
-    first_group: int,
-    end_group: int,
-    slot_bounds: np.ndarray,
-    slots: np.ndarray,
-    partials: np.ndarray,
-    scratch: Scratch,
-    arrivals: np.ndarray,
+    batch: Batch,
+    queues: Queues,
+    head_gradient: np.ndarray,
+    vector_gradient: np.ndarray,
+    team: np.ndarray,
     thread: int,
 ) -> None:
-    """One step for each row, on the groups that this thread owns. `rows.scores` gets the rows' losses.
+    """Takes one step for each row. `rows.scores` gets the rows' losses.
 
-    Group g has the slots from `slot_bounds[g]` up to `slot_bounds[g + 1]`. `slots` and `partials` have a line for each
-    row of two batches, which use their halves in turn. This thread has its own `head`: values and accumulators.
+    `head` has the values and then the accumulators. The two gradients are this thread's own scratch.
     """
-    entries, n_groups = Entries(rows.features, rows.fields, rows.values, rows.dropout), len(slot_bounds) - 1
-    n_padded, length, k = tables.weights.shape[1], tables.factors.shape[1], width(lanes)
-    head_values, head_gradient = address(head, 0), address(scratch.head_gradient, 0)
-    first_slot, end_slot = slot_bounds[first_group], slot_bounds[end_group]
-    for batch in range(len(rows.batch_starts) - 1):
-        start, stop = rows.batch_starts[batch], rows.batch_starts[batch + 1]
-        half = batch % 2 * step.batch - start
-        for i in range(start, stop):
-            prefetch_rows(rows, i + stop - start, first_group, end_group)
-            cut, row_slots = address(rows.cuts, rows.order[i]), address(slots, half + i)
-            _clear(address(row_slots, first_slot * length), (end_slot - first_slot) * length)
-            for group in range(first_group, end_group):
-                partial = address(address(partials, half + i), group * (n_padded + k))
-                _sum_entries(entries, cut[group], cut[group + 1], group, tables, lanes, row_slots, partial)
+    entries, n_parts = Entries(rows.features, rows.fields, rows.values, rows.dropout), count_parts(team)
+    n_padded, k, head_values = tables.weights.shape[1], width(lanes), address(head, 0)
+    for number in range((len(rows.starts) - 1) // n_parts):
+        starts = address(rows.starts, number * n_parts)
+        while takes_a_part(team, thread, 2 * number):
+            part = part_in_hand(team, thread)
+            ends = owners.start_sending(queues, part)
+            for i in range(starts[part], starts[part + 1]):
+                look_ahead(rows, offsets, i, step.rows_ahead, 0, 1)
+                row, at = rows.order[i], i - starts[0]
+                first, end, g = offsets[row], offsets[row + 1], address(batch.gradients, at)
+                pairs, h, sizes = address(batch.pairs, at), address(batch.h, at), address(batch.sizes, at)
+                _score_row(
+                    entries, first, end, tables, head_values, lanes, address(batch.slots, at), address(pairs, 1), g
+                )
+                for c in range(n_classes if len(rows.base_scores) else 0):
+                    g[c] += rows.base_scores[row * n_classes + c]
+                rows.scores[i] = _softmax_gradient(g, n_classes, int(rows.targets[row]), rows.weights[row])
+                for factor in range(k):
+                    h[factor] = _dot(address(head_values, (1 + factor) * n_padded), g, n_padded)
+                pairs[0], sizes[0], sizes[1] = 1, _dot(g, g, n_padded), rows.weights[row]
+                for e in range(first, end):
+                    x, field = rows.values[e], np.int64(rows.fields[e]) if tables.is_field_aware else 0
+                    owners.send(
+                        queues, ends, rows.features[e], at, field, x, x * rows.dropout[e & len(rows.dropout) - 1]
+                    )
 
-        barrier(arrivals, thread, batch + 1)
-
-        for i in range(start, stop):
-            row, g, pairs = rows.order[i], address(scratch.scores, i - start), address(scratch.pairs, i - start)
-            _score_row(
-                address(slots, half + i), address(partials, half + i), n_groups, tables, head_values, lanes, g, pairs
-            )
-            for c in range(n_classes if len(rows.base_scores) else 0):
-                g[c] += rows.base_scores[row * n_classes + c]
-            loss = _softmax_gradient(g, n_classes, int(rows.targets[row]), rows.weights[row])
-            if thread == 0:
-                rows.scores[i] = loss
-            _add_scaled(head_gradient, g, np.float32(1), n_padded)
-            for factor in range(k):
-                _add_scaled(address(head_gradient, (1 + factor) * n_padded), g, pairs[factor], n_padded)
-                pairs[factor] = _dot(address(head_values, (1 + factor) * n_padded), g, n_padded)
-        _step_head(head, head_gradient, step)
-
-        for i in range(start, stop):
-            g, h = address(scratch.scores, i - start), address(scratch.pairs, i - start)
-            cut, weight, norm = address(rows.cuts, rows.order[i]), rows.weights[rows.order[i]], _dot(g, g, n_padded)
-            for e in range(cut[first_group], cut[end_group]):
-                j, x, field = rows.features[e], rows.values[e], np.int64(rows.fields[e]) if tables.is_field_aware else 0
-                weights, block, state = address(tables.weights, j), address(tables.factors, j), address(scalars, j)
-                _step_weights(weights, state, g, n_padded, x, norm, weight * step.linear_l2, step)
-                partners = address(address(slots, half + i), field * k) if tables.is_field_aware else address(h, k)
-                x *= rows.dropout[e & len(rows.dropout) - 1]
-                _step_vectors(block, state, partners, field, x, h, weight * step.l2, step, lanes, scratch.gradient)
+        while takes_a_part(team, thread, 2 * number + 1):
+            part = part_in_hand(team, thread)
+            first, end = part * (1 + k) // n_parts, (part + 1) * (1 + k) // n_parts
+            _step_head(head, first, end, batch, starts[n_parts] - starts[0], step, address(head_gradient, 0))
+            for sender in range(n_parts):
+                for word in range(owners.first_word(queues, sender, part), queues.ends[sender, part], WORDS):
+                    entry = address(queues.words, word)
+                    coming, values = owners.prefetch_coming(entry, address(scalars, 0)), owners.values_of(entry)
+                    prefetch(address(tables.weights, coming))
+                    prefetch(address(tables.factors, coming))
+                    j, at, field = entry[FEATURE], owners.row_of(entry), owners.field_of(entry)
+                    state, g, sizes = address(scalars, j), address(batch.gradients, at), address(batch.sizes, at)
+                    penalty = sizes[1] * step.linear_l2
+                    _step_weights(address(tables.weights, j), state, g, n_padded, values[0], sizes[0], penalty, step)
+                    block, partners = address(tables.factors, j), address(address(batch.slots, at), field * k)
+                    x, h, penalty = values[1], address(batch.h, at), sizes[1] * step.l2
+                    _step_vectors(block, state, partners, field, x, h, penalty, step, lanes, vector_gradient)

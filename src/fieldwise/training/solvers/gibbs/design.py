@@ -180,12 +180,12 @@ class TrainingDesign(Design):
             bounds = _shares(block.places, self.n_threads)
             run_together(partial(self._sweep_block, sweep, block, bounds, scratch), self.n_threads)
 
-    def _sweep_features(self, sweep: Sweep, thread: int, arrivals: np.ndarray) -> None:
+    def _sweep_features(self, sweep: Sweep, thread: int, team: np.ndarray) -> None:
         scratch = self._small[thread], self._gathered[thread]
-        sweep_features(self.columns, sweep, self.lanes, self.stages, *scratch, arrivals, thread)
+        sweep_features(self.columns, sweep, self.lanes, self.stages, *scratch, team, thread)
 
     def _sweep_block(
-        self, sweep: Sweep, block: SharedRows, bounds: np.ndarray, shared: tuple, thread: int, arrivals: np.ndarray
+        self, sweep: Sweep, block: SharedRows, bounds: np.ndarray, shared: tuple, thread: int, team: np.ndarray
     ) -> None:
         scratch = self._small[thread], self._gathered[0], *shared
-        sweep_block(self.columns, block, sweep, self.lanes, bounds, *scratch, arrivals, thread)
+        sweep_block(self.columns, block, sweep, self.lanes, bounds, *scratch, team, thread)

@@ -82,7 +82,7 @@ class IALSSolver(RankingSolver):
         met = np.flatnonzero(problem.popularity)
         # The items' Gramian then starts as large as the penalty. Far from that, the first sweeps only mend the scale.
         scale = np.sqrt(max(settings.l2, 1) / len(met))
-        hashing.draw_factors(met, seed, scale, k, self.items.vectors[:, None])
+        hashing.draw_factors(met, seed, scale, k, 0, self.items.vectors[:, None])
         self._changed = None if start is None else self._adopt(start)
         self._item_gram = gram_of(self.items.vectors, settings.n_threads)
 

@@ -148,7 +148,9 @@ class SampledSolver(RankingSolver):
     def _draw(self, is_new: np.ndarray) -> None:
         """New features get small random vectors, and new items' ids start part of the way to their popularity."""
         k, seed = self.settings.n_factors, np.uint64(self.settings.random_state)
-        hashing.draw_factors(np.flatnonzero(is_new), seed, _FIRST_NORM / np.sqrt(max(k, 1)), k, self.factors[:, None])
+        hashing.draw_factors(
+            np.flatnonzero(is_new), seed, _FIRST_NORM / np.sqrt(max(k, 1)), k, 0, self.factors[:, None]
+        )
         if self.group_size > 1 and self.problem.moved is None:
             id_features = [rows.features[fields[rows.fields]] for rows, fields in self.sides.ids()]
             self.factors[np.unique(np.concatenate(id_features))] *= np.float32(_FIRST_ID_NORM / _FIRST_NORM)
@@ -257,10 +259,10 @@ class SampledSolver(RankingSolver):
         item_entries = (len(work.positives.sums) + self.n_negatives) * np.diff(self.sides.items.offsets).max()
         n_lines = min(query_entries + item_entries, self.n_features)
 
-        def train(thread: int, arrivals: np.ndarray) -> None:
+        def train(thread: int, team: np.ndarray) -> None:
             lines = aligned_zeros(n_lines, self.factors.shape[1] + LANES)
             gradients = Gradients(np.empty(n_lines, np.int32), lines, aligned_zeros(2 * self.n_negatives))
-            sampled.train(samples, self.factors, self.scalars, step, work, gradients, arrivals, thread)
+            sampled.train(samples, self.factors, self.scalars, step, work, gradients, team, thread)
 
         run_together(train, min(settings.n_threads, len(negatives), _MOST_THREADS))
         return samples.losses

@@ -1,28 +1,42 @@
 """The gradient solver for the FFM."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import combinations
+from functools import cache, partial
 
 import numpy as np
 
-from fieldwise.kernels import hashing
+from fieldwise.kernels import ragged
 from fieldwise.kernels.memory import aligned_zeros
-from fieldwise.kernels.sgd import ffm
+from fieldwise.kernels.sgd import ffm, ffm_tiles
 from fieldwise.kernels.sgd.field_blocks import side_of
-from fieldwise.kernels.sgd.updates import DECAY, Step, TrainingRows
+from fieldwise.kernels.sgd.updates import RUN
 from fieldwise.kernels.simd import Lanes
+from fieldwise.limits import MAX_FEATURES, require_memory
 from fieldwise.rows import Rows
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.solvers.base import Solver
 from fieldwise.training.solvers.sgd.multiclass import MulticlassSolver
-from fieldwise.training.solvers.sgd.solver import INITIAL_LENGTH, GradientSolver, cuts_of
+from fieldwise.training.solvers.sgd.solver import Call, GradientSolver, Work, batch_of
 
-_FIELDS_PER_GROUP = 20  # so that the two sides of a row's tile stay in the first-level cache
+_FEWEST_GROUPS_FOR_TILES = 3  # Fewer make too few tiles to share, and rows that are short enough to send.
+
+
+def shared_tiles(n_groups: int, per_stripe: int, n_parts: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the tiles (p, q), and where each part's start. Those between the same two stripes follow each other."""
+    tiles = np.column_stack(np.tril_indices(n_groups))
+    left, right = tiles.T // per_stripe
+    tiles = tiles[np.lexsort((right, left, left == right))]
+    squares = np.concatenate([[0], np.cumsum(1 + (tiles[:, 0] != tiles[:, 1]))])
+    wanted = np.linspace(0, squares[-1], n_parts + 1)
+    return tiles, np.searchsorted((squares[:-1] + squares[1:]) / 2, wanted)
 
 
 class FFMSolver(GradientSolver):
-    largest_batch = 8
+    """The factors lie in *stripes*, each with every feature's vectors towards some groups of fields.
+
+    A core prefetches the memory beside what it reads, and so would take its neighbour's tiles if they lay together.
+    One thread is quickest with one stripe. The number of stripes changes no result.
+    """
+
     is_field_aware = True
     default_factors, factor_grid = 4, (4, 16)  # A feature has that many for every field.
 
@@ -30,84 +44,66 @@ class FFMSolver(GradientSolver):
     def suited_to(cls, problem: Problem) -> type[Solver]:
         return MulticlassFFMSolver if problem.objective.n_outputs > 1 else cls
 
-    def _group_bounds(self, counts: np.ndarray) -> np.ndarray:
-        """Groups are equal runs of fields. Fields that share features stay in one, so that each has one owner."""
-        n_groups = max(round(self.n_fields / _FIELDS_PER_GROUP), 1 + (self.n_fields >= 16))
-        starts = np.append(np.flatnonzero(~self.problem.encoder.tied_fields()), self.n_fields)
-        return np.unique(starts[np.searchsorted(starts, np.linspace(0, self.n_fields, n_groups + 1).round())])
+    def _allocate(self, counts: np.ndarray) -> None:
+        self.side = side_of(self.k)
+        self.n_groups = -(-self.n_fields // self.side)
+        n_threads = self.settings.n_threads if self.n_groups >= _FEWEST_GROUPS_FOR_TILES else 1
+        per_stripe = -(-self.n_groups // int(np.ceil(np.sqrt(2 * n_threads - 1))))  # s stripes make s² / 2 pairs
+        n_stripes, n_spares = -(-self.n_groups // per_stripe), self.n_groups * self.side
+        self.factors = aligned_zeros(n_stripes, self.n_features + n_spares, per_stripe * self.side, self.k)
+        stripes, places = np.divmod(np.arange(self.n_groups), per_stripe)
+        towards = stripes * self.factors[0].size + places * self.side * self.k
+        self.layout = ffm.Layout(self.factors[0, 0].size, towards)
+        self.tiles = cache(partial(shared_tiles, self.n_groups, per_stripe))
 
-    def _allocate(self) -> None:
-        n_groups, side = len(self.bounds) - 1, side_of(self.k)
-        self.n_slots = -(-int(np.diff(self.bounds).max()) // side) * side
-        shape = n_groups, self.n_features + n_groups * self.n_slots
-        self.table, self.block_states = (
-            aligned_zeros(*shape, -(-self.n_slots * self.k // 8) * 8),
-            aligned_zeros(*shape, 2),
-        )
-        self.block_states[:, :, 0] = 1
-
-    def _draw(self, features: np.ndarray) -> None:
-        k = self.settings.n_factors
-        scale = INITIAL_LENGTH / np.sqrt(max(k, 1))
-        for group, (vectors, _) in enumerate(self._vectors()):
-            hashing.draw_factors(features, np.uint64(self.settings.random_state + (group << 32)), scale, k, vectors)
-
-    def _set_decay(self) -> None:
-        self.block_states[:, : self.n_features, 1] = self.scalars[:, DECAY]
-
-    def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        real = np.s_[: self.n_features]  # The spare blocks follow.
+    def _vectors(self) -> list[tuple[slice, np.ndarray]]:
+        n = self.factors.shape[2]
         return [
-            (
-                self.table[group, real, : n * self.k].reshape(self.n_features, n, self.k),
-                self.block_states[group, real, 0],
-            )
-            for group, n in enumerate(np.diff(self.bounds))
+            (np.s_[first : first + n], stripe[: self.n_features, : self.n_fields - first])
+            for first, stripe in zip(range(0, self.n_fields, n), self.factors, strict=True)
         ]
 
-    def _tables(self) -> list[np.ndarray]:
-        return [*super()._tables(), self.table, self.block_states]
+    def _arranged(self, rows: Rows) -> tuple[Rows, bool]:
+        """Also tells whether tiles can take the rows: no field has two entries in a row, or a feature of another."""
+        rows, ranges = rows.sorted_by(rows.fields), np.tile(np.array([MAX_FEATURES, -1], np.int32), (self.n_fields, 1))
+        has_no_lists = ragged.survey_fields(rows.offsets, rows.features, rows.fields, ranges)
+        lowest, highest = ranges[np.argsort(ranges[:, 0])].T
+        return rows, has_no_lists and bool((highest[:-1] < lowest[1:]).all())
 
-    def _grouped(self, rows: Rows) -> tuple[Rows, np.ndarray]:
-        rows = rows.sorted_by(rows.fields)
-        cuts = cuts_of(rows, rows.fields, self.bounds)
-        assert cuts is not None
-        if len(rows.features) < self.n_fields:  # The kernel looks that far ahead.
-            rows = replace(rows, features=np.pad(rows.features, (0, self.n_fields)))
-        return rows, cuts
+    def _work(self, call: Call) -> Work:
+        by_tiles = call.facts and self.n_groups >= _FEWEST_GROUPS_FOR_TILES
+        kernel, shared = (ffm_tiles.train, self._for_tiles(call)) if by_tiles else (ffm.train, self._for_owners(call))
 
-    def _kernel_for_threads(
-        self, step: Step, most_threads: int
-    ) -> tuple[int, Callable[[TrainingRows, np.ndarray, np.ndarray, int], None]]:
-        groups = range(len(self.table))
-        tiles = [*combinations(groups, 2), *zip(groups, groups, strict=True)]
-        shares: list[list[tuple[int, int, int]]] = [[] for _ in range(min(most_threads, len(tiles)))]
-        for number, (a, b) in enumerate(tiles):
-            min(shares, key=lambda share: sum(1 + (a != b) for a, b, _ in share)).append((a, b, number))
-        partials = aligned_zeros(2 * len(tiles), -(-step.batch // 16) * 16)  # in whole cache lines
-        tables = ffm.Tables(
-            self.bounds, self.n_features + self.n_slots * np.array(groups), self.table, self.block_states
+        def train(thread: int, team: np.ndarray) -> None:
+            own = self._own_scratch(call.longest_batch)
+            kernel(call.rows, call.offsets, *self._parameters, call.step, Lanes(self.k), *shared, *own, team, thread)
+
+        return train
+
+    def _for_owners(self, call: Call) -> tuple[object, ...]:
+        n_slots, n_rows = self.n_groups * self.side, call.longest_batch
+        require_memory(
+            4 * n_rows * n_slots**2 * self.k,
+            f"A batch of {n_rows:,} rows with {self.n_fields:,} fields",
+            "Use fewer fields or factors, shorter queries, or an FM.",
+        )
+        places, partners = np.arange(n_slots) * n_slots * self.k, aligned_zeros(n_rows, n_slots**2 * self.k)
+        return Lanes(self.side * self.k), self.layout, places, partners, batch_of(n_rows), self._queues(call)
+
+    def _for_tiles(self, call: Call) -> tuple[object, ...]:
+        (groups, starts), n_rows = self.tiles(call.n_parts), call.longest_batch
+        groups, sums = np.hstack([groups, self.layout.towards[groups]]), np.zeros((call.n_parts, 2 * n_rows + 16))
+        # An odd number of cache lines, as a power of two would crowd one set of the cache.
+        shape = 2 * self.n_groups, (-(-(n_rows * self.side + RUN) // 16) | 1) * 16
+        numbers = aligned_zeros(*shape).view(np.int32), aligned_zeros(shape[0], 2 * shape[1]).view(np.int64)
+        slots = ffm_tiles.Slots(*numbers, *aligned_zeros(4, *shape))
+        return (
+            ffm_tiles.Tiles(np.ascontiguousarray(groups), starts, sums, self.layout.stride, self.n_features),
+            slots,
+            batch_of(n_rows),
         )
 
-        def train(rows: TrainingRows, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
-            own_tiles, shape = np.array(shares[thread]), (6, self.n_slots + 8)
-            scratch = np.zeros(shape, np.int64), aligned_zeros(*shape), aligned_zeros(step.batch, len(own_tiles))
-            parameters = tables, self.scalars, self.duals, bias
-            ffm.train(
-                rows,
-                *parameters,
-                step,
-                Lanes(self.k),
-                own_tiles,
-                partials,
-                *scratch,
-                *self._loss_scratch(step),
-                arrivals,
-                thread,
-            )
 
-        return len(shares), train
-
-
-class MulticlassFFMSolver(MulticlassSolver, FFMSolver):
-    pass
+class MulticlassFFMSolver(MulticlassSolver):
+    is_field_aware = True
+    default_factors, factor_grid = FFMSolver.default_factors, FFMSolver.factor_grid

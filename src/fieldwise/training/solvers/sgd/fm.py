@@ -1,13 +1,13 @@
 """The gradient solver for the FM, and for the linear model as an FM whose factors stay zero."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 
 import numpy as np
 
-from fieldwise.kernels import hashing
+from fieldwise.kernels import ragged
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.sgd import fm
-from fieldwise.kernels.sgd.updates import FACTOR_ACCUMULATOR, WEIGHT, Step, TrainingRows
+from fieldwise.kernels.sgd.updates import WEIGHT
 from fieldwise.kernels.simd import Lanes
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.scorer import Scorer
@@ -15,10 +15,10 @@ from fieldwise.rows import Rows
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.solvers.base import Solver
 from fieldwise.training.solvers.sgd.multiclass import MulticlassSolver
-from fieldwise.training.solvers.sgd.solver import INITIAL_LENGTH, GradientSolver, cuts_of
+from fieldwise.training.solvers.sgd.solver import Call, GradientSolver, Work, batch_of
 
 _ENTRIES_PER_GROUP = 8  # With fewer, adding up the groups' partial sums costs more than making them.
-_MOST_GROUPS = 16  # Every thread adds up all groups' sums, so more would not shorten an epoch.
+_MOST_GROUPS = 16  # Each takes a column of cuts as long as the rows, and more threads do without groups.
 _ENTRIES_IN_CACHE = 2**17  # a feature that comes less often than once in so many has left the cache
 _COST_OF_A_MISS = 3  # beside a step on a cached feature
 
@@ -34,11 +34,9 @@ def _whole_entries(counts: np.ndarray, width: float) -> np.ndarray:
 
 
 class FMSolver(GradientSolver):
-    largest_batch = 32
-
     @classmethod
     def suited_to(cls, problem: Problem) -> type[Solver]:
-        return MulticlassFMSolver if problem.objective.n_outputs > 1 else cls
+        return MulticlassSolver if problem.objective.n_outputs > 1 else cls
 
     def _group_bounds(self, counts: np.ndarray) -> np.ndarray:
         """Groups are ranges of features with equal shares of the work, and whole columns where possible."""
@@ -52,45 +50,31 @@ class FMSolver(GradientSolver):
         inner = starts[np.abs(shares[starts] - wanted[:, None]).argmin(1)]
         return np.concatenate([[0], inner, [self.n_features]]).astype(np.int64)
 
-    def _allocate(self) -> None:
-        self.factors = aligned_zeros(self.n_features, self.k)
+    def _allocate(self, counts: np.ndarray) -> None:
+        super()._allocate(counts)
+        self.bounds = self._group_bounds(counts)
 
-    def _draw(self, features: np.ndarray) -> None:
-        k = self.settings.n_factors
-        scale = INITIAL_LENGTH / np.sqrt(max(k, 1))
-        hashing.draw_factors(features, np.uint64(self.settings.random_state), scale, k, self.factors[:, None])
+    def _arrangement(self) -> Hashable:
+        return super()._arrangement(), *self.bounds
 
-    def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(self.factors[:, None], self.scalars[:, FACTOR_ACCUMULATOR])]
-
-    def _tables(self) -> list[np.ndarray]:
-        return [*super()._tables(), self.factors]
+    def _arranged(self, rows: Rows) -> tuple[Rows, np.ndarray]:
+        """Gives the rows with their entries in order of group, and the cuts between the groups."""
+        cuts = np.empty((len(rows), len(self.bounds)), np.int64)
+        if ragged.cut_rows(rows.offsets, rows.features, self.bounds, cuts):
+            return rows, cuts
+        return self._arranged(rows.sorted_by(rows.features))
 
     def finish(self) -> Scorer:
         weights = self.scalars[None, :, WEIGHT].copy()
-        return Factorization(self.bias[:1].copy(), weights, self.factors[None, :, None], self.settings.n_factors)
+        return Factorization(self.bias[:1].copy(), weights, self.factors[None], self.settings.n_factors)
 
-    def _grouped(self, rows: Rows) -> tuple[Rows, np.ndarray]:
-        cuts = cuts_of(rows, rows.features, self.bounds)
-        if cuts is None:
-            return self._grouped(rows.sorted_by(rows.features))
-        return rows, cuts
+    def _work(self, call: Call) -> Work:
+        n_groups, n_rows = len(self.bounds) - 1, -(-call.longest_batch // 16) * 16  # in whole cache lines
+        groups = fm.Groups(call.facts, aligned_zeros(n_groups, n_rows * (self.k + 2)), aligned_zeros(n_rows, self.k))
+        shared = groups, batch_of(n_rows), self._queues(call) if n_groups % call.n_parts else None
 
-    def _kernel_for_threads(
-        self, step: Step, most_threads: int
-    ) -> tuple[int, Callable[[TrainingRows, np.ndarray, np.ndarray, int], None]]:
-        n_groups = len(self.bounds) - 1
-        n_threads = min(most_threads, n_groups)
-        partials = aligned_zeros(2 * n_groups, max(step.batch, self.largest_batch) * (self.k + 2))
+        def train(thread: int, team: np.ndarray) -> None:
+            own = self._own_scratch(n_rows)
+            fm.train(call.rows, *self._parameters, call.step, Lanes(self.k), *shared, *own, team, thread)
 
-        def train(rows: TrainingRows, bias: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
-            groups = thread * n_groups // n_threads, (thread + 1) * n_groups // n_threads
-            scratch = aligned_zeros(step.batch, self.k + 4), aligned_zeros(5 * fm.RUN), *self._loss_scratch(step)
-            parameters = self.factors, self.scalars, self.duals, bias
-            fm.train(rows, *parameters, step, Lanes(self.k), *groups, partials, *scratch, arrivals, thread)
-
-        return n_threads, train
-
-
-class MulticlassFMSolver(MulticlassSolver, FMSolver):
-    pass
+        return train

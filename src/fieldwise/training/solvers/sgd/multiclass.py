@@ -1,20 +1,17 @@
-"""The gradient solver for several classes. It takes its groups from the FM's solver or from the FFM's."""
+"""The gradient solver for several classes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fieldwise.kernels import hashing
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.sgd import multiclass
-from fieldwise.kernels.sgd.updates import FACTOR_ACCUMULATOR, Step, TrainingRows
 from fieldwise.kernels.simd import Lanes
 from fieldwise.models.multiclass import Multiclass, padded_classes
 from fieldwise.models.scorer import Scorer
 from fieldwise.training.data.dataset import Examples
 from fieldwise.training.settings import Stream
-from fieldwise.training.solvers.sgd.solver import INITIAL_LENGTH, Features, GradientSolver
+from fieldwise.training.solvers.sgd.solver import Call, Features, GradientSolver, Work
 
 # The root mean square over the classes of a factor's weights starts at this, and may not exceed it. Otherwise they
 # could grow while the vectors shrink, and so escape the vectors' penalty.
@@ -49,63 +46,46 @@ class MulticlassSolver(GradientSolver):
     def _bias_accumulator(self) -> float:
         return float(self.bias[1, : self._n_classes].max())
 
-    def _allocate(self) -> None:
+    def _allocate(self, counts: np.ndarray) -> None:
+        super()._allocate(counts)
         self.weights = aligned_zeros(self.n_features, padded_classes(self._n_classes))
-        self.vectors = aligned_zeros(self.n_features, self.n_vectors, self.k)
-
-    def _draw(self, features: np.ndarray) -> None:
-        k = self.settings.n_factors
-        scale = INITIAL_LENGTH / np.sqrt(max(k, 1))
-        hashing.draw_factors(features, np.uint64(self.settings.random_state), scale, k, self.vectors)
-
-    def _set_decay(self) -> None:
-        """The kernel reads it from the scalars."""
-
-    def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(self.vectors, self.scalars[:, FACTOR_ACCUMULATOR])]
 
     def _tables(self) -> list[np.ndarray]:
-        return [self.bias, self.scalars, self.weights, self.vectors]
+        return [self.bias, self.scalars, self.weights]
 
     def _parameters_of(self, scorer: Scorer) -> tuple[Any, np.ndarray, np.ndarray]:
         assert isinstance(scorer, Multiclass)
         return scorer.head.ravel(), scorer.weights, scorer.factors
 
     def _copy(self, features: Features) -> Scorer:
-        tables = (array.copy() for array in (self._head, self.weights[features], self.vectors[features]))
+        tables = (array.copy() for array in (self._head, self.weights[features], self.factors[features]))
         return Multiclass(*tables, self._n_classes, self.settings.n_factors, self.is_field_aware)  # type: ignore[call-arg, arg-type]
 
     def finish(self) -> Scorer:
         return Multiclass(
-            self._head, self.weights, self.vectors, self._n_classes, self.settings.n_factors, self.is_field_aware
+            self._head, self.weights, self.factors, self._n_classes, self.settings.n_factors, self.is_field_aware
         )
 
     def _losses(self, scores: np.ndarray, chunk: Examples, order: np.ndarray) -> np.ndarray:
         return scores
 
-    def _run(self, rows: TrainingRows, step: Step, most_threads: int) -> None:
-        super()._run(rows, step, most_threads)
+    def _run(self, call: Call) -> None:
+        super()._run(call)
         weights = self._head[1:]
         sizes = np.sqrt(np.square(weights).sum(1, keepdims=True) / self._n_classes)
         weights *= _HEAD_SIZE / np.maximum(sizes, _HEAD_SIZE)
 
-    def _kernel_for_threads(
-        self, step: Step, most_threads: int
-    ) -> tuple[int, Callable[[TrainingRows, np.ndarray, np.ndarray, int], None]]:
-        n_groups, length, n_padded = len(self.bounds) - 1, self.n_vectors * self.k, self.weights.shape[1]
-        n_threads = min(most_threads, n_groups)
-        slot_bounds = self.bounds.astype(np.int64) if self.is_field_aware else np.arange(n_groups + 1)
-        slots = aligned_zeros(2 * step.batch, int(slot_bounds[-1]) * length)
-        partials = aligned_zeros(2 * step.batch, n_groups * (n_padded + self.k))
-        tables = multiclass.Tables(self.weights, self.vectors.reshape(self.n_features, length), self.is_field_aware)
+    def _work(self, call: Call) -> Work:
+        length, n_padded = self.n_vectors * self.k, self.weights.shape[1]
+        tables = multiclass.Tables(self.weights, self.factors.reshape(self.n_features, length), self.is_field_aware)
+        widths = self.n_vectors * length, n_padded, 1 + self.k, self.k, 2
+        shared = multiclass.Batch(*(aligned_zeros(call.longest_batch, width) for width in widths)), self._queues(call)
+        parameters, lanes = (tables, self.scalars, self.bias), Lanes(self.k)
 
-        def train(rows: TrainingRows, head: np.ndarray, arrivals: np.ndarray, thread: int) -> None:
-            groups = thread * n_groups // n_threads, (thread + 1) * n_groups // n_threads
-            by_row = aligned_zeros(step.batch, n_padded), aligned_zeros(step.batch, 2 * self.k)
-            scratch = multiclass.Scratch(*by_row, aligned_zeros(head.shape[1]), aligned_zeros(length))
-            parameters, shared = (tables, self.scalars, head), (slot_bounds, slots, partials)
+        def train(thread: int, team: np.ndarray) -> None:
+            own = aligned_zeros(self.bias.shape[1]), aligned_zeros(length)
             multiclass.train(
-                rows, *parameters, step, Lanes(self.k), self._n_classes, *groups, *shared, scratch, arrivals, thread
+                call.rows, call.offsets, *parameters, call.step, lanes, self._n_classes, *shared, *own, team, thread
             )
 
-        return n_threads, train
+        return train

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from fieldwise.errors import FieldwiseError
-from fieldwise.kernels import ragged
+from fieldwise.kernels import hashing
 from fieldwise.kernels.memory import aligned_zeros, padded
-from fieldwise.kernels.sgd.lambdas import QueryScratch, scratch_for, starts_of
-from fieldwise.kernels.sgd.updates import DECAY, WEIGHT, WEIGHT_ACCUMULATOR, Step, TrainingRows
-from fieldwise.kernels.team import run_together
-from fieldwise.limits import MAX_QUERY_ROWS, require_memory
+from fieldwise.kernels.sgd.lambdas import QueryScratch, scratch_for
+from fieldwise.kernels.sgd.owners import Queues
+from fieldwise.kernels.sgd.updates import (
+    DECAY,
+    FACTOR_ACCUMULATOR,
+    RUN_FLOATS,
+    WEIGHT,
+    WEIGHT_ACCUMULATOR,
+    Batch,
+    Parameters,
+    Step,
+    TrainingRows,
+)
+from fieldwise.kernels.team import run_each, run_together
+from fieldwise.limits import require_memory
 from fieldwise.models.factorization import Factorization
 from fieldwise.models.model import Model
 from fieldwise.models.scorer import Scorer
@@ -26,13 +38,19 @@ from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings, Stream
 from fieldwise.training.solvers.base import Diverged, Grid, Solver
+from fieldwise.training.solvers.sgd import batches
 
 INITIAL_LENGTH = 0.1  # of a new vector
 _PATIENT_STEPS = 10_000  # small vectors take some steps to grow, however few rows an epoch has
-_WORK_PER_CALL = 2**27  # floats stepped in one kernel call: some 50 ms, after which Ctrl-C is heard
+_WORK_PER_CALL = 2**29  # floats stepped in one kernel call: some 0.2 s on one thread, after which Ctrl-C is heard
 _FEWEST_ROWS_PER_CALL = 64  # The first calls are this short, as the batch is sized anew for each.
-_WORK_PER_BARRIER = 2**12  # floats that each thread must step in a batch to pay for the barrier
-_WORK_PER_START = 2**23  # and in a call, to pay for starting it
+# A batch's parameters should stay in a core's cache from its scores to its steps. On one thread, four times this work
+# takes a fifth longer for each row. But a batch also needs enough rows to share among many threads.
+_WORK_PER_BATCH, _ROWS_TO_SHARE, _MOST_WORK_PER_BATCH = 2**17, 64, 2**24
+_WORK_PER_BARRIER = 2**13  # floats that each thread must step in a batch to pay for the barriers
+_WORK_PER_START = 2**20  # and in a call, to pay for starting it
+_ENTRIES_AHEAD = 32  # how far parameters are prefetched: about a cache miss's time
+_PIECE = 2**15  # rows or features that one thread takes at a time, outside the kernels
 # What an epoch costs with its validation, in nanoseconds as timed on one machine.
 _WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_CACHED_FLOAT, _WORK_PER_FLOAT = 90, 14, 0.2, 0.6
 _FLOATS_IN_CACHE = 2**21
@@ -43,14 +61,30 @@ _RATES = (0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.
 _DROPOUT_LENGTH = 2**13  # of the mask that entries use in turn: small enough to stay in the cache
 _LARGEST_SANE_SCORE = 1e4  # Scores are log odds or standard deviations, so a mean beyond this has diverged.
 
-Features = np.ndarray | slice
+Features = np.ndarray | slice  # some, or all
+Work = Callable[[int, np.ndarray], None]  # what each thread calls, with its number and the team
+
+
+@dataclass(frozen=True)
+class Call:
+    """Some batches of a chunk, for one call of a kernel."""
+
+    rows: TrainingRows
+    offsets: np.ndarray
+    facts: Any  # as `_arranged` gave them
+    most_entries: Callable[[], np.ndarray]
+    step: Step
+    longest_batch: int
+    n_parts: int
+
+
+def pieces(length: int) -> list[slice]:
+    return [np.s_[start : start + _PIECE] for start in range(0, length, _PIECE)]
 
 
 class GradientSolver(Solver):
-    """A subclass lays out the factors and calls its kernel."""
+    """A subclass calls its kernel."""
 
-    largest_batch: int
-    bounds: np.ndarray  # between the groups
     is_field_aware = False
     default_factors = 16
     factor_grid: tuple[int, ...] = (4, 16, 64)
@@ -74,8 +108,7 @@ class GradientSolver(Solver):
         self.duals = aligned_zeros(self.n_features * (settings.solver == "ftrl"), 2)
         self.bias = self._first_bias()  # its value, and then its accumulator
         self.counts, self.n_steps = np.zeros(self.n_features, np.float32), 0
-        self.bounds = self._group_bounds(counts)
-        self._allocate()
+        self._allocate(counts)
         if start is not None:
             self._adopt(start)
         # A feature that training never meets keeps a zero vector.
@@ -84,7 +117,7 @@ class GradientSolver(Solver):
         self._freeze_vectorless()
         self.counts += counts
         self.scalars[:, DECAY] = 1 / np.sqrt(np.maximum(self.counts, 1))
-        self._set_decay()
+        self._owners = cache(partial(batches.owners_of, counts))
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -141,52 +174,51 @@ class GradientSolver(Solver):
         """A view of the weights, of shape (features, outputs)."""
         return self.scalars[:, WEIGHT, None]
 
+    def _allocate(self, counts: np.ndarray) -> None:
+        """Makes zero factors, in the kernel's own layout."""
+        self.factors = aligned_zeros(self.n_features, self.n_vectors, self.k)
+
+    def _vectors(self) -> list[tuple[slice, np.ndarray]]:
+        """Gives views of the factors, as (features, vectors, k), each after the place of its vectors among all."""
+        return [(np.s_[0 : self.n_vectors], self.factors)]
+
     def _freeze_vectorless(self) -> None:
-        for vectors, accumulators in self._vectors():
-            vectors[self._vectorless], accumulators[self._vectorless] = 0, _FROZEN
+        self.scalars[self._vectorless, FACTOR_ACCUMULATOR] = _FROZEN
+        for _, vectors in self._vectors():
+            vectors[self._vectorless] = 0
+
+    def _draw(self, features: np.ndarray) -> None:
+        k, seed = self.settings.n_factors, np.uint64(self.settings.random_state)
+        scale = INITIAL_LENGTH / np.sqrt(max(k, 1))
+
+        def draw(piece: slice) -> None:
+            for place, vectors in self._vectors():
+                hashing.draw_factors(features[piece], seed, scale, k, place.start, vectors)
+
+        run_each(draw, pieces(len(features)), self.settings.n_threads)
+
+    def _arranged(self, rows: Rows) -> tuple[Rows, Any]:
+        """Gives the rows with their entries in the kernel's order, and whatever else `_work` needs to know of them."""
+        return rows.sorted_by(rows.fields) if self.is_field_aware else rows, None
 
     @abstractmethod
-    def _group_bounds(self, counts: np.ndarray) -> np.ndarray:
-        """Split the features, or the fields, into the groups that threads own."""
-
-    @abstractmethod
-    def _allocate(self) -> None:
-        """Make zero factors."""
-
-    @abstractmethod
-    def _draw(self, features: np.ndarray) -> None: ...
-
-    def _set_decay(self) -> None:
-        """Copy the features' DECAY to wherever else the kernel wants it."""
-
-    @abstractmethod
-    def _vectors(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Views of the factors, as runs of shape (features, vectors, k), each with its accumulators."""
-
-    @abstractmethod
-    def _grouped(self, rows: Rows) -> tuple[Rows, np.ndarray]:
-        """The rows with their entries in order of group, and the cuts between the groups."""
-
-    @abstractmethod
-    def _kernel_for_threads(
-        self, step: Step, most_threads: int
-    ) -> tuple[int, Callable[[TrainingRows, np.ndarray, np.ndarray, int], None]]:
-        """How many threads to use, and what each calls with the rows, its bias, the barrier and its number."""
+    def _work(self, call: Call) -> Work: ...
 
     def _adopt(self, start: Model) -> None:
         old, state, moved = start.scorer, start.optimizer, self.problem.moved
         assert moved is not None
         kept: Any = np.flatnonzero(moved >= 0)
-        at, first = moved[kept], 0
+        at = moved[kept]
         self.bias[0], weights, factors = self._parameters_of(old)
         self._weights[at] = weights[kept]
         self.scalars[at, WEIGHT_ACCUMULATOR], self.counts[at] = (state["weight_sums"][kept], state["counts"][kept])
         self.bias[1], self.n_steps = state["bias_sum"], state["n_steps"]
         if len(self.duals):
             self.duals[at] = state["duals"][kept]
-        for (vectors, accumulators), sums in zip(self._vectors(), state["factor_sums"], strict=True):
-            vectors[at], accumulators[at] = factors[kept, first : first + vectors.shape[1]], sums[kept]
-            first += vectors.shape[1]
+        for place, vectors in self._vectors():
+            vectors[at] = factors[kept, place]
+        # Version 0.1 kept one of these for each group of an FFM's fields.
+        self.scalars[at, FACTOR_ACCUMULATOR] = np.mean(state["factor_sums"], 0)[kept]
 
     def _parameters_of(self, scorer: Scorer) -> tuple[Any, np.ndarray, np.ndarray]:
         """Gives a scorer's bias, weights and factors in the shapes that they have here."""
@@ -197,33 +229,41 @@ class GradientSolver(Solver):
         return {
             "counts": self.counts,
             "weight_sums": self.scalars[:, WEIGHT_ACCUMULATOR].copy(),
-            "factor_sums": [accumulators.copy() for _, accumulators in self._vectors()],
+            "factor_sums": [self.scalars[:, FACTOR_ACCUMULATOR].copy()],
             "bias_sum": self.bias[1].tolist(),
             "duals": self.duals,
             "n_steps": self.n_steps,
         }
 
     def state(self) -> dict[str, Any]:
-        return {"tables": self._tables(), "n_steps": self.n_steps}
+        runs = self._vectors()
+        factors = runs[0][1] if len(runs) == 1 else self._copied_factors(np.s_[:])
+        return {"tables": self._tables(), "factors": factors, "n_steps": self.n_steps}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.n_steps = state["n_steps"]
         for table, saved in zip(self._tables(), state["tables"], strict=True):
             table[:] = saved
+        for place, vectors in self._vectors():
+            vectors[:] = state["factors"][:, place]
 
     def _tables(self) -> list[np.ndarray]:
-        """Every array that training changes."""
+        """Every array that training changes, but for the factors, whose layout may follow the number of threads."""
         return [self.bias, self.scalars, self.duals]
 
-    def _copy(self, features: Features) -> Scorer:
-        weights = self.scalars[features, WEIGHT]
-        n_fields = self.n_fields if self.is_field_aware else None
-        copy, first = Factorization.zeros(len(weights), self.settings.n_factors, n_fields), 0
-        copy.bias[0], copy.weights[0] = self.bias[WEIGHT], weights
-        for vectors, _ in self._vectors():
-            copy.factors[0, :, first : first + vectors.shape[1]] = vectors[features]
-            first += vectors.shape[1]
+    def _copied_factors(self, features: Features) -> np.ndarray:
+        copy = aligned_zeros(self.n_features if isinstance(features, slice) else len(features), self.n_vectors, self.k)
+
+        def fill(piece: slice) -> None:
+            for place, vectors in self._vectors():
+                copy[piece, place] = vectors[piece if isinstance(features, slice) else features[piece]]
+
+        run_each(fill, pieces(len(copy)), self.settings.n_threads)
         return copy
+
+    def _copy(self, features: Features) -> Scorer:
+        weights, factors = self.scalars[None, features, WEIGHT].copy(), self._copied_factors(features)[None]
+        return Factorization(self.bias[:1].copy(), weights, factors, self.settings.n_factors, self.is_field_aware)
 
     def scorer(self) -> Scorer:
         return self._copy(np.s_[:])
@@ -241,23 +281,24 @@ class GradientSolver(Solver):
     def _bias_accumulator(self) -> float:
         return float(self.bias[1])
 
-    def _step(self) -> Step:
+    @property
+    def _row_floats(self) -> float:
+        """What stepping a row costs, in floats. An FFM goes through the pairs of all fields, empty or not."""
+        return max(self.width, self.n_vectors) * (self.n_vectors * self.k + 3 + self.problem.objective.n_outputs)
+
+    def _batch_size(self) -> int:
         """A batch is scored before any of its steps is made, so it is small for as long as steps are large."""
-        settings = self.settings
-        rate = settings.learning_rate / np.sqrt(self._bias_accumulator())
-        objective = self.problem.objective
-        batch = int(np.clip(1 / (rate * objective.curvature * (self.width + 1) * 2), 1, self.largest_batch))
+        rate = self.settings.learning_rate / np.sqrt(self._bias_accumulator())
+        stable = 1 / (rate * self.problem.objective.curvature * (self.width + 1) * 2)
+        work = min(max(_WORK_PER_BATCH, _ROWS_TO_SHARE * self._row_floats), _MOST_WORK_PER_BATCH)
+        return int(max(min(stable, work / self._row_floats, batches.MOST_ROWS), 1))
+
+    def _step(self) -> Step:
+        settings, objective = self.settings, self.problem.objective
         adaptive, per_factor = settings.solver != "sgd", 1 / max(settings.n_factors, 1)
-        floats = (
-            objective.kernel_parameter,
-            settings.learning_rate,
-            adaptive,
-            per_factor,
-            settings.l2,
-            settings.linear_l2,
-            settings.l1,
-        )
-        return Step(objective.kernel_loss, batch, *map(np.float32, floats))
+        penalties = settings.l2, settings.linear_l2, settings.l1
+        floats = objective.kernel_parameter, settings.learning_rate, adaptive, per_factor, *penalties
+        return Step(objective.kernel_loss, int(_ENTRIES_AHEAD // self.width + 1), *map(np.float32, floats))
 
     def epoch(self, number: int, progress: Progress) -> float:
         rng = self.settings.random(Stream.EPOCH, number)
@@ -273,7 +314,14 @@ class GradientSolver(Solver):
         dropout = self.settings.dropout
         kept = rng.random(_DROPOUT_LENGTH if dropout else 1) >= dropout
         scores = self._step_rows(chunk, order, (kept / (1 - dropout)).astype(np.float32), progress)
-        return float((self._losses(scores, chunk, order) * chunk.weights.take(order)).sum(dtype=float))
+
+        def summed(piece: slice) -> float:
+            rows = order[piece]
+            return float((self._losses(scores[piece], chunk, rows) * chunk.weights.take(rows)).sum(dtype=float))
+
+        return sum(
+            run_each(summed, pieces(len(order)) if chunk.groups is None else [np.s_[:]], self.settings.n_threads)
+        )
 
     def _losses(self, scores: np.ndarray, chunk: Examples, order: np.ndarray) -> np.ndarray:
         """Gives the rows' losses from what the kernel wrote for them."""
@@ -282,70 +330,73 @@ class GradientSolver(Solver):
 
     def end_epoch(self, number: int) -> None:
         self._freeze_vectorless()
-        with np.errstate(all="ignore"):  # a sum is finite only if every term is
-            if not all(np.isfinite(np.einsum("i->", table.ravel())) for table in self._tables()):
-                raise Diverged.at(self.settings.learning_rate)
+        tables = [*self._tables(), self.factors]
+        runs = [run for table in tables for run in np.array_split(table.ravel(), table.size // _WORK_PER_START + 1)]
+        if not all(run_each(_is_finite, runs, self.settings.n_threads if len(runs) > len(tables) else 1)):
+            raise Diverged.at(self.settings.learning_rate)
 
     def blocks(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """What steps change, for workers to merge: the weights as one more run, and then `_vectors`."""
-        return [(self._weights[:, None], self.scalars[:, WEIGHT_ACCUMULATOR]), *self._vectors()]
+        """What steps change, for workers to merge: the weights and the factors, each with their accumulators."""
+        factors = [(vectors, self.scalars[:, FACTOR_ACCUMULATOR]) for _, vectors in self._vectors()]
+        return [(self._weights[:, None], self.scalars[:, WEIGHT_ACCUMULATOR]), *factors]
+
+    def _arrangement(self) -> Hashable:
+        """Tells apart the solvers that arrange the same rows differently."""
+        return type(self), self.n_features, self.n_fields
 
     def _step_rows(self, chunk: Examples, order: np.ndarray, dropout: np.ndarray, progress: Progress) -> np.ndarray:
-        layout = type(self), self.n_features, self.n_fields, *self.bounds
-        if layout not in chunk.groupings:
+        """Gives each row's score before its step."""
+        if (key := self._arrangement()) not in chunk.groupings:
             chunk.rows.check(self.n_features, self.n_fields)
-            chunk.groupings[layout] = self._grouped(chunk.rows)
-        rows, cuts = chunk.groupings[layout]
-        scores, row_work = np.empty(len(order), np.float32), self.width * self.n_vectors * (self.k + 4)
+            rows, facts = self._arranged(chunk.rows)
+            chunk.groupings[key] = rows, facts, cache(partial(batches.most_entries, rows.offsets))  # type: ignore[assignment]
+        rows, facts, most_entries = chunk.groupings[key]  # type: ignore[misc]
         base_scores = np.empty(0, np.float32) if chunk.base_scores is None else chunk.base_scores.ravel()
-        entries, outcomes = (cuts, rows.features, rows.fields, rows.values), (chunk.targets, chunk.weights, base_scores)
         groups = chunk.groups if self.problem.objective.needs_groups else None
-        queries = None if groups is None else query_starts(groups.take(order))
-        start = 0
+        queries = None if groups is None else batches.query_starts(groups.take(order))
+        entries = rows.features, rows.fields, rows.values
+        outcomes = chunk.targets, chunk.weights, base_scores, np.empty(0, np.uint64) if groups is None else groups
+        scores, step, start = np.empty(len(order), np.float32), self._step(), 0
         while start < len(order):
-            step = self._step()
-            stop = min(
-                start + int(max(min(self.n_steps, _WORK_PER_CALL / row_work), _FEWEST_ROWS_PER_CALL)), len(order)
-            )
-            if queries is None:
-                batch_starts = np.append(np.arange(0, stop - start, step.batch), stop - start)
-            else:
-                batch_starts = queries[np.searchsorted(queries, start) : np.searchsorted(queries, stop) + 1] - start
-                stop, step = start + batch_starts[-1], step._replace(batch=int(np.diff(batch_starts).max()))
-            work = (stop - start) * row_work
-            paid_for = min(work / (len(batch_starts) - 1) // _WORK_PER_BARRIER, work // _WORK_PER_START)
-            some = TrainingRows(*entries, *outcomes, order[start:stop], batch_starts, dropout, scores[start:stop])
-            self._run(some, step, int(np.clip(paid_for, 1, self.settings.n_threads)))
+            n_rows = int(max(min(self.n_steps, _WORK_PER_CALL / self._row_floats), _FEWEST_ROWS_PER_CALL))
+            starts = batches.batch_starts(start, min(start + n_rows, len(order)), self._batch_size(), queries)
+            stop, n_parts = int(starts[-1]), self._n_parts(starts)
+            parts = batches.part_starts(starts, n_parts, queries) - start
+            some = TrainingRows(*entries, *outcomes, order[start:stop], parts, dropout, scores[start:stop])
+            self._run(Call(some, rows.offsets, facts, most_entries, step, int(np.diff(starts).max()), n_parts))
             if not np.abs(some.scores).mean() < _LARGEST_SANE_SCORE:
                 raise Diverged.at(self.settings.learning_rate)
-            progress.advance(len(some.order))
-            self.n_steps, start = self.n_steps + len(some.order), stop
+            progress.advance(stop - start)
+            self.n_steps, start = self.n_steps + stop - start, stop
         return scores
 
-    def _run(self, rows: TrainingRows, step: Step, most_threads: int) -> None:
-        """Each thread steps a copy of the bias, in a cache line of its own, and all copies stay equal."""
-        n_threads, train = self._kernel_for_threads(step, most_threads)
-        biases = [aligned_zeros(*self.bias.shape) for _ in range(n_threads)]
-        for bias in biases:
-            bias[:] = self.bias
-        run_together(lambda thread, arrivals: train(rows, biases[thread], arrivals, thread), n_threads)
-        self.bias[:] = biases[0]
+    def _n_parts(self, batch_starts: np.ndarray) -> int:
+        """Gives the number of threads that these batches pay for."""
+        work = (batch_starts[-1] - batch_starts[0]) * self._row_floats
+        paid_for = min(work / (len(batch_starts) - 1) / _WORK_PER_BARRIER, work / _WORK_PER_START)
+        return int(max(min(round(paid_for), self.settings.n_threads, batches.MOST_OWNERS), 1))
 
-    def _loss_scratch(self, step: Step) -> tuple[np.ndarray, QueryScratch | None]:
-        """Makes one thread's `outputs` and `query`, for `batch_gradients`."""
-        return aligned_zeros(2, step.batch), scratch_for(step.batch) if self.problem.objective.needs_groups else None
+    def _run(self, call: Call) -> None:
+        run_together(self._work(call), call.n_parts)
+
+    def _queues(self, call: Call) -> Queues:
+        most_entries = call.most_entries()
+        room = most_entries[min(np.diff(call.rows.starts).max(), len(most_entries)) - 1]
+        return batches.queues_for(self._owners(call.n_parts), call.n_parts, int(room))
+
+    @property
+    def _parameters(self) -> tuple[Parameters, np.ndarray | None]:
+        return Parameters(self.bias, self.scalars, self.factors.ravel()), self.duals if len(self.duals) else None
+
+    def _own_scratch(self, n_rows: int) -> tuple[np.ndarray, QueryScratch | None]:
+        """Makes what one thread needs to size a run of steps, and to find the gradients of a query."""
+        return aligned_zeros(RUN_FLOATS), scratch_for(n_rows) if self.problem.objective.needs_groups else None
 
 
-def query_starts(groups: np.ndarray) -> np.ndarray:
-    starts = starts_of(groups)
-    if (n_rows := np.diff(starts).max()) > MAX_QUERY_ROWS:
-        raise FieldwiseError(
-            f"A query has {n_rows:,} rows; the limit is {MAX_QUERY_ROWS:,}. Check that group names the queries."
-        )
-    return starts
+def batch_of(n_rows: int) -> Batch:
+    return Batch(aligned_zeros(n_rows), aligned_zeros(n_rows), aligned_zeros(n_rows, 4))
 
 
-def cuts_of(rows: Rows, keys: np.ndarray, bounds: np.ndarray) -> np.ndarray | None:
-    """Where each row's `keys` reach each of `bounds`. None if some row's groups are out of order."""
-    cuts = np.empty((len(rows), len(bounds)), np.int64)
-    return cuts if ragged.cut_rows(rows.offsets, keys, bounds, cuts) else None
+def _is_finite(numbers: np.ndarray) -> bool:
+    with np.errstate(all="ignore"):  # A sum is finite only if every term is.
+        return bool(np.isfinite(np.einsum("i->", numbers)))

@@ -60,7 +60,7 @@ def test_the_encoder_is_one_machines(fit_on, tmp_path, n_workers, suffix):
 
 
 def test_sparse_ids_and_their_scales_are_merged(fit_on):
-    matrix = scipy.sparse.random_array((300, 500), density=0.01, rng=0) * 5
+    matrix = scipy.sparse.random_array((300, 500), density=0.01, random_state=np.random.default_rng(0)) * 5
     alone, shared = (fit_on(n, matrix, np.arange(300) % 2, fields=np.arange(500) % 3) for n in (0, 3))
     np.testing.assert_equal(shared.encoder.state(), alone.encoder.state())
 

@@ -48,6 +48,7 @@ def with_ids(n_rows):
 
 
 def test_all_six_are_ranked_and_the_best_gives_its_figures():
+    pytest.importorskip("torch")
     train, test = (clicks(n, seed).drop("score") for n, seed in ((1500, 0), (400, 1)))
     result = fw.compare(train, "clicked", test_set=test, **QUICK, hidden_units=[8], batch_size=256)
     table, best = result.table, result.table.row(0, named=True)
@@ -168,7 +169,7 @@ def test_models_that_cannot_be_trained_are_skipped_with_their_reason(monkeypatch
     for name in [name for name in sys.modules if name.startswith("fieldwise.training.solvers.deep.solver")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "torch", None)
-    X = scipy.sparse.random_array((100, 6), density=0.5, rng=0)
+    X = scipy.sparse.random_array((100, 6), density=0.5, random_state=np.random.default_rng(0))
     table = fw.compare(X, np.arange(100) % 2, fields=list("aabbcc"), **QUICK).table
     reasons = dict(table.select("model", "skipped").iter_rows())
     assert table["skipped"].is_null().to_list() == [True] * 2 + [False] * 4

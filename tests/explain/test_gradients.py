@@ -59,7 +59,10 @@ def test_a_deepfm_without_its_mlp_has_the_shapley_values_of_its_fm(is_sparse):
     X = every_kind(X)[0].select("user", "price", "tags")
     other = X[7]
     if is_sparse:
-        X, other = scipy.sparse.random_array((128, 9), density=0.4, rng=0).tocsr(), scipy.sparse.csr_array((1, 9))
+        X, other = (
+            scipy.sparse.random_array((128, 9), density=0.4, random_state=np.random.default_rng(0)).tocsr(),
+            scipy.sparse.csr_array((1, 9)),
+        )
     estimator = fw.DeepFMRegressor(**SMALL, hidden_units=[4]).fit(X, y)
     model, network = estimator._model, estimator._model.scorer
     for parameter in network.network.body.mlp.parameters():

@@ -55,7 +55,9 @@ def test_a_selector_that_asks_for_coef_gets_it():
 
 
 def test_sparse_columns_too_rare_for_the_kept_rows_are_still_told_apart():
-    X = scipy.sparse.random_array((20_000, 600), density=0.003, rng=0, format="csr").sign()
+    X = scipy.sparse.random_array(
+        (20_000, 600), density=0.003, random_state=np.random.default_rng(0), format="csr"
+    ).sign()
     y = X[:, :20].sum(1)
     model = fw.FMRegressor(**QUICK).fit(X, y)
     assert len(np.setdiff1d(np.arange(20), model._model.background.features)) > 3

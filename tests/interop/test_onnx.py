@@ -201,7 +201,7 @@ def test_models_of_sparse_text_take_padded_ids(kind, with_fields, tmp_path):
 
 
 def test_a_matrix_keeps_the_fields_of_its_columns(tmp_path):
-    matrix = scipy.sparse.random_array((80, 6), density=0.5, rng=0).tocsr() * 3
+    matrix = scipy.sparse.random_array((80, 6), density=0.5, random_state=np.random.default_rng(0)).tocsr() * 3
     model = fw.FFMRegressor(**QUICK, fields=list("aabcbc")).fit(matrix, matrix.sum(1))
     rows = [[(0, j, x) for j, x in enumerate(row) if x] for row in matrix.toarray()]
     session = exported(model, tmp_path)

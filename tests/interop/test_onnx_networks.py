@@ -65,7 +65,7 @@ def test_each_network_matches(network, tmp_path):
 
 
 def test_a_network_on_a_matrix_matches(tmp_path):
-    matrix = scipy.sparse.random_array((80, 6), density=0.5, rng=0).tocsr()
+    matrix = scipy.sparse.random_array((80, 6), density=0.5, random_state=np.random.default_rng(0)).tocsr()
     model = shaken(fw.DeepRegressor("nfm", **SMALL, fields=list("aabcbc")).fit(matrix, matrix.sum(1)))
     rows = [[(0, j, x) for j, x in enumerate(row) if x] for row in matrix.toarray()]
     session = exported(model, tmp_path)

@@ -63,7 +63,7 @@ def test_every_loss_scores_almost_the_same_and_saves_again_unchanged(kind, loss,
 
 
 def test_sparse_rows(tmp_path):
-    X = scipy.sparse.random_array((500, 50), density=0.1, rng=0, format="csr")
+    X = scipy.sparse.random_array((500, 50), density=0.1, random_state=np.random.default_rng(0), format="csr")
     model = fw.FMRegressor(**QUICK).fit(X, X[:, :5].sum(1))
     model.save(tmp_path / "small.fw", compact=True)
     assert np.std(fw.load(tmp_path / "small.fw").predict(X) - model.predict(X)) < 0.015 * model.predict(X).std()

@@ -209,7 +209,7 @@ def test_sparse_text_models_take_ids_as_keys(tmp_path, line):
 
 
 def test_matrix_models_take_column_numbers_as_keys():
-    X = scipy.sparse.random_array((60, 30), density=0.3, rng=0, format="csr") * 3
+    X = scipy.sparse.random_array((60, 30), density=0.3, random_state=np.random.default_rng(0), format="csr") * 3
     estimator = fw.FMRegressor(**QUICK).fit(X, np.arange(60))
     rows = [dict(reversed(list(enumerate(row)))) for row in X.toarray()]
     assert_array_equal(estimator.predict(rows), estimator.predict(X))

@@ -109,7 +109,7 @@ def test_attributes_leave_the_scores_of_known_ids_as_they_are():
 
 def test_the_ridge_regression_is_the_dense_one():
     rng = np.random.default_rng(0)
-    design = scipy.sparse.random_array((60, 9), density=0.3, rng=rng, format="csr", dtype=np.float32)
+    design = scipy.sparse.random_array((60, 9), density=0.3, random_state=rng, format="csr", dtype=np.float32)
     targets, penalties, dense = rng.normal(size=(60, 3)), rng.uniform(0.1, 2, 9), design.toarray()
     targets[:, 2] = 0
     expected = np.linalg.solve(dense.T @ dense + np.diag(penalties), dense.T @ targets)

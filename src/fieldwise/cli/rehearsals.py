@@ -14,16 +14,21 @@ from fieldwise.features.records.encoder import for_records
 from fieldwise.models.model import Model
 from fieldwise.serving.live import warm
 
-_N_ROWS = 5000  # enough for the search to try crosses, and for the readers' ways with long columns
+_N_ROWS = 1500  # enough for the search to try crosses
+_LONG_SHAPE = 60_000, 12  # enough for two threads, and for an FFM's tiles
 _GIVEN = "--learning-rate 0.1 --l2 0.1 --epochs 2"
-# The fits whose kernels are compiled anew for each number of factors, the slowest first.
-FLAGS = {
-    "ffm": f"--target clicked --model ffm {_GIVEN}",
-    "ffm of classes": f"--target city --model ffm {_GIVEN}",
-    "fm": f"--target clicked {_GIVEN}",
-    "fm of classes": f"--target city {_GIVEN}",
-    "gibbs": "--target clicked --solver gibbs --epochs 2",
-    "gibbs with shared rows": "--target clicked --solver gibbs --epochs 2 --config kinds.toml",
+_FM = f"--target clicked {_GIVEN}"
+_GIBBS = "--target clicked --solver gibbs --epochs 2"
+# The files and flags of the fits whose kernels are compiled anew for each number of factors, the slowest first.
+FITS = {
+    "ffm in tiles": ("long.parquet", f"{_FM} --model ffm"),
+    "ffm with lists": ("rows.csv", f"{_FM} --model ffm --config kinds.toml"),
+    "ffm of classes": ("rows.csv", f"--target city --model ffm {_GIVEN}"),
+    "fm": ("rows.csv", f"{_FM} --threads 1"),
+    "fm with queues": ("long.parquet", "--target clicked --learning-rate 0.01 --l2 0.1 --epochs 3 --threads 2"),
+    "fm of classes": ("rows.csv", f"--target city {_GIVEN}"),
+    "gibbs": ("rows.csv", _GIBBS),
+    "gibbs with shared rows": ("rows.csv", f"{_GIBBS} --config kinds.toml"),
 }
 _KINDS = """[columns]
 pair = {kind = "cross", fields = ["user", "item"]}
@@ -53,7 +58,8 @@ def _write_rows() -> None:
     )
     Path("kinds.toml").write_text(_KINDS)
     rows.write_csv("rows.csv", line_terminator="\r\n")  # Returns have a kernel of their own.
-    rows.write_parquet("rows.parquet")
+    long = pl.DataFrame(rng.integers(50, size=_LONG_SHAPE)).select(("v" + pl.all().cast(pl.String)).name.keep())
+    long.with_columns(clicked=rng.integers(2, size=len(long))).write_parquet("long.parquet")
 
 
 def _fit_and_score(flags: str, rows: str = "rows.csv") -> None:
@@ -70,14 +76,16 @@ def serve(*paths: str) -> None:
 
 
 def train(name: str, factors: list[int]) -> None:
+    rows, flags = FITS[name]
     for n_factors in factors:
-        _fit_and_score(f"{FLAGS[name]} --factors {n_factors}")
+        _fit_and_score(f"{flags} --factors {n_factors}", rows)
 
 
 def read() -> None:
     """Reads each kind of file, and the kinds of column that have kernels of their own."""
-    _fit_and_score(f"{FLAGS['fm']} --factors 4 --config kinds.toml")
-    _fit_and_score(f"{FLAGS['fm']} --factors 4", "rows.parquet")
+    _fit_and_score(f"{_FM} --factors 4", "long.parquet")
+    _fit_and_score(f"{_FM} --factors 4 --config kinds.toml")
+    _fit_and_score(f"{_FM} --factors 4")
     _fieldwise("export model.fw rows.csv -o rows.ffm")
     _fit_and_score(f"{_GIVEN} --factors 4", "rows.ffm")
 

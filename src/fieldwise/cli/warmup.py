@@ -66,7 +66,7 @@ def _jobs(models: list[Path] | None, factors: list[int]) -> list[list[Any]]:
     """Lists the calls to make, each as the name of a function in `rehearsals` and its arguments."""
     if models:
         return [["serve", *(str(path.expanduser().resolve()) for path in models)], ["read"]]
-    jobs: list[list[Any]] = [["train", name, factors] for name in rehearsals.FLAGS]
+    jobs: list[list[Any]] = [["train", name, factors] for name in rehearsals.FITS]
     return [*jobs, ["read"], ["recommend"], ["search"], *([["train_deep"]] if find_spec("torch") else [])]
 
 

@@ -8,6 +8,7 @@ from common import peers_python, show
 NAMES = [
     "epochs",
     "files",
+    "threads",
     "startup",
     "gibbs",
     "losses",

@@ -5,7 +5,7 @@
 In training, group g of row r is its entries from `cuts[r, g]` up to `cuts[r, g + 1]`, and no feature is in two groups.
 Each group is summed by itself, and the groups are then added in order. That allows two ways to share a batch, with the
 same bits. Where the groups divide evenly among the threads, each scores and steps its own, and no parameter leaves its
-core. Any other number of threads share the work as owners.py describes, at about a quarter more instructions.
+core. Otherwise they share the work as owners.py describes, which takes up to a fifth longer on one thread.
 """
 
 from typing import Any, NamedTuple

@@ -9,6 +9,7 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.kernels import hashing
+from fieldwise.kernels.crowding import Crowding
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.ranking import losses, sampled
 from fieldwise.kernels.ranking.sampled import Gradients, Samples, Sets, Step, Vectors, Workspace
@@ -64,7 +65,7 @@ class SampledSolver(RankingSolver):
     def __init__(self, problem: RankingProblem, settings: Resolved, start: Model | None = None) -> None:
         self.problem, self.settings, self.sides = problem, settings, problem.sides
         self.n_features, self.n_items = self.sides.encoder.n_features, len(problem.popularity)
-        k = padded(settings.n_factors)
+        k, self._crowding = padded(settings.n_factors), Crowding()
         require_memory(self.n_features * (k + 4) * 4 * 4, "The ranker", "Use fewer factors.")
         self.factors, self.scalars = aligned_zeros(self.n_features, k), aligned_zeros(self.n_features, 4)
         self.scalars[:, [WEIGHT_ACCUMULATOR, FACTOR_ACCUMULATOR]] = _FIRST_ACCUMULATOR
@@ -264,5 +265,7 @@ class SampledSolver(RankingSolver):
             gradients = Gradients(np.empty(n_lines, np.int32), lines, aligned_zeros(2 * self.n_negatives))
             sampled.train(samples, self.factors, self.scalars, step, work, gradients, team, thread)
 
-        run_together(train, min(settings.n_threads, len(negatives), _MOST_THREADS))
+        n_threads = self._crowding.usable(min(settings.n_threads, len(negatives), _MOST_THREADS))
+        with self._crowding.watching(n_threads):
+            run_together(train, n_threads)
         return samples.losses

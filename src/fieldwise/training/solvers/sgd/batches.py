@@ -11,10 +11,20 @@ from fieldwise.kernels.sgd.owners import FEATURES_PER_LINE, WORDS, Queues
 from fieldwise.kernels.sgd.updates import RUN
 from fieldwise.limits import MAX_QUERY_ROWS
 
-MOST_ROWS = 4096  # in a batch, before it is lengthened to the end of a query
+# A batch's parameters should stay in a core's cache from its scores to its steps. On one thread, four times this work
+# takes a fifth longer for each row. But even the widest rows must be enough to share among many threads.
+_WORK_PER_BATCH, _ROWS_TO_SHARE, _MOST_WORK_PER_BATCH = 2**17, 64, 2**24
+_BATCHES_PER_EPOCH = 512  # A small table has small batches, as it is soon done on few threads.
+_FEWEST_ROWS, _MOST_ROWS = 32, 4096  # in a batch, before it is lengthened to the end of a query
 MOST_OWNERS = 256  # They are numbered in a byte.
 _LINES_IN_TURN = 16  # rare ones that go to one owner together, so that a core's prefetcher seldom takes another's
 _FREQUENT_LINES = 32  # for each owner; each of the rest is then at most that small a part of an owner's work
+
+
+def largest_batch(n_rows: int, row_work: float) -> int:
+    """Gives the most rows that are scored before any of them steps. It must not depend on the number of threads."""
+    work = np.clip(_ROWS_TO_SHARE * row_work, _WORK_PER_BATCH, _MOST_WORK_PER_BATCH)
+    return int(np.clip(work / row_work, 1, np.clip(n_rows / _BATCHES_PER_EPOCH, _FEWEST_ROWS, _MOST_ROWS)))
 
 
 def query_starts(groups: np.ndarray) -> np.ndarray:
@@ -45,7 +55,7 @@ def part_starts(batches: np.ndarray, n_parts: int, queries: np.ndarray | None) -
 
 def most_entries(offsets: np.ndarray) -> np.ndarray:
     """Gives the most entries that 1, 2, … of the rows can have together, up to the longest batch."""
-    lengths, n_rows = np.diff(offsets), MOST_ROWS + MAX_QUERY_ROWS
+    lengths, n_rows = np.diff(offsets), _MOST_ROWS + MAX_QUERY_ROWS
     longest = lengths if len(lengths) <= n_rows else np.partition(lengths, -n_rows)[-n_rows:]
     return np.cumsum(np.sort(longest)[::-1])
 

@@ -70,8 +70,11 @@ class FFMSolver(GradientSolver):
         lowest, highest = ranges[np.argsort(ranges[:, 0])].T
         return rows, has_no_lists and bool((highest[:-1] < lowest[1:]).all())
 
+    def has_tiles(self, call: Call) -> bool:
+        return call.facts and self.n_groups >= _FEWEST_GROUPS_FOR_TILES
+
     def _work(self, call: Call) -> Work:
-        by_tiles = call.facts and self.n_groups >= _FEWEST_GROUPS_FOR_TILES
+        by_tiles = self.has_tiles(call)
         kernel, shared = (ffm_tiles.train, self._for_tiles(call)) if by_tiles else (ffm.train, self._for_owners(call))
 
         def train(thread: int, team: np.ndarray) -> None:

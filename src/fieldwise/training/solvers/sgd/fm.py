@@ -19,6 +19,7 @@ from fieldwise.training.solvers.sgd.solver import Call, GradientSolver, Work, ba
 
 _ENTRIES_PER_GROUP = 8  # With fewer, adding up the groups' partial sums costs more than making them.
 _MOST_GROUPS = 16  # Each takes a column of cuts as long as the rows, and more threads do without groups.
+_MOST_ROWS_BY_GROUPS = 256  # Groups read a batch's rows twice, and queues once: more would have left the cache.
 _ENTRIES_IN_CACHE = 2**17  # a feature that comes less often than once in so many has left the cache
 _COST_OF_A_MISS = 3  # beside a step on a cached feature
 
@@ -68,10 +69,15 @@ class FMSolver(GradientSolver):
         weights = self.scalars[None, :, WEIGHT].copy()
         return Factorization(self.bias[:1].copy(), weights, self.factors[None], self.settings.n_factors)
 
+    def has_whole_groups(self, call: Call) -> bool:
+        """Tells whether each part owns some groups, and so needs no queues."""
+        n_groups = len(self.bounds) - 1
+        return n_groups > 1 and n_groups % call.n_parts == 0 and self.largest_batch <= _MOST_ROWS_BY_GROUPS
+
     def _work(self, call: Call) -> Work:
         n_groups, n_rows = len(self.bounds) - 1, -(-call.longest_batch // 16) * 16  # in whole cache lines
         groups = fm.Groups(call.facts, aligned_zeros(n_groups, n_rows * (self.k + 2)), aligned_zeros(n_rows, self.k))
-        shared = groups, batch_of(n_rows), self._queues(call) if n_groups % call.n_parts else None
+        shared = groups, batch_of(n_rows), None if self.has_whole_groups(call) else self._queues(call)
 
         def train(thread: int, team: np.ndarray) -> None:
             own = self._own_scratch(n_rows)

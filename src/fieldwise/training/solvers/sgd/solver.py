@@ -12,6 +12,7 @@ import numpy as np
 
 from fieldwise.errors import FieldwiseError
 from fieldwise.kernels import hashing
+from fieldwise.kernels.crowding import Crowding
 from fieldwise.kernels.memory import aligned_zeros, padded
 from fieldwise.kernels.sgd.lambdas import QueryScratch, scratch_for
 from fieldwise.kernels.sgd.owners import Queues
@@ -44,9 +45,6 @@ INITIAL_LENGTH = 0.1  # of a new vector
 _PATIENT_STEPS = 10_000  # small vectors take some steps to grow, however few rows an epoch has
 _WORK_PER_CALL = 2**29  # floats stepped in one kernel call: some 0.2 s on one thread, after which Ctrl-C is heard
 _FEWEST_ROWS_PER_CALL = 64  # The first calls are this short, as the batch is sized anew for each.
-# A batch's parameters should stay in a core's cache from its scores to its steps. On one thread, four times this work
-# takes a fifth longer for each row. But a batch also needs enough rows to share among many threads.
-_WORK_PER_BATCH, _ROWS_TO_SHARE, _MOST_WORK_PER_BATCH = 2**17, 64, 2**24
 _WORK_PER_BARRIER = 2**13  # floats that each thread must step in a batch to pay for the barriers
 _WORK_PER_START = 2**20  # and in a call, to pay for starting it
 _ENTRIES_AHEAD = 32  # how far parameters are prefetched: about a cache miss's time
@@ -97,6 +95,7 @@ class GradientSolver(Solver):
         self.n_vectors = self.n_fields if self.is_field_aware else 1  # for each feature
         self.k = padded(settings.n_factors)
         self.width = max(problem.width, 1)
+        self.largest_batch = batches.largest_batch(problem.train.n_rows, self._row_floats)
         require_memory(
             self.n_features * (32 + 8 * (problem.objective.n_outputs + self.n_vectors * self.k)),
             f"A model of {self.n_features:,} features with {self.n_vectors * settings.n_factors:,} factors each",
@@ -117,7 +116,7 @@ class GradientSolver(Solver):
         self._freeze_vectorless()
         self.counts += counts
         self.scalars[:, DECAY] = 1 / np.sqrt(np.maximum(self.counts, 1))
-        self._owners = cache(partial(batches.owners_of, counts))
+        self.owners, self._crowding = cache(partial(batches.owners_of, counts)), Crowding()
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -290,8 +289,7 @@ class GradientSolver(Solver):
         """A batch is scored before any of its steps is made, so it is small for as long as steps are large."""
         rate = self.settings.learning_rate / np.sqrt(self._bias_accumulator())
         stable = 1 / (rate * self.problem.objective.curvature * (self.width + 1) * 2)
-        work = min(max(_WORK_PER_BATCH, _ROWS_TO_SHARE * self._row_floats), _MOST_WORK_PER_BATCH)
-        return int(max(min(stable, work / self._row_floats, batches.MOST_ROWS), 1))
+        return int(np.clip(stable, 1, self.largest_batch))
 
     def _step(self) -> Step:
         settings, objective = self.settings, self.problem.objective
@@ -374,15 +372,16 @@ class GradientSolver(Solver):
         """Gives the number of threads that these batches pay for."""
         work = (batch_starts[-1] - batch_starts[0]) * self._row_floats
         paid_for = min(work / (len(batch_starts) - 1) / _WORK_PER_BARRIER, work / _WORK_PER_START)
-        return int(max(min(round(paid_for), self.settings.n_threads, batches.MOST_OWNERS), 1))
+        return self._crowding.usable(max(min(round(paid_for), self.settings.n_threads, batches.MOST_OWNERS), 1))
 
     def _run(self, call: Call) -> None:
-        run_together(self._work(call), call.n_parts)
+        with self._crowding.watching(call.n_parts):
+            run_together(self._work(call), call.n_parts)
 
     def _queues(self, call: Call) -> Queues:
         most_entries = call.most_entries()
         room = most_entries[min(np.diff(call.rows.starts).max(), len(most_entries)) - 1]
-        return batches.queues_for(self._owners(call.n_parts), call.n_parts, int(room))
+        return batches.queues_for(self.owners(call.n_parts), call.n_parts, int(room))
 
     @property
     def _parameters(self) -> tuple[Parameters, np.ndarray | None]:

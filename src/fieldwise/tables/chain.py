@@ -14,6 +14,9 @@ from fieldwise.tables.ahead import map_ahead, reader_count
 from fieldwise.tables.coded import Coded, Column, Columns, codes_end_to_end, values_of, written_out
 from fieldwise.tables.table import BATCH_CELLS, Batch, SparseEntries, Table, View
 
+_SMALL_FILE_BYTES = 2**25  # two chunks
+_MOST_FILES_AHEAD = 4  # Each holds some chunks in memory, the more so if it is compressed.
+
 
 class Chain(View):
     """Tables one after another. Each matches its columns by name."""
@@ -34,10 +37,13 @@ class Chain(View):
             table.match(names)
 
         def begun(table: Table) -> Iterator[Batch]:
+            """Starts on a small text file before its turn. Threads share a large one by themselves."""
             batches = table.batches(names)
-            return chain(list(islice(batches, 1)), batches)
+            is_small = table.is_parsed and sum(path.stat().st_size for path in table.paths) <= _SMALL_FILE_BYTES
+            return chain(list(islice(batches, 1)), batches) if is_small else batches
 
-        yield from joined(chain.from_iterable(map_ahead(begun, self.tables, reader_count())), self)
+        n_threads = min(reader_count(), _MOST_FILES_AHEAD)
+        yield from joined(chain.from_iterable(map_ahead(begun, self.tables, n_threads)), self)
 
 
 class WithConstants(View):

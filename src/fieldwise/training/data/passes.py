@@ -62,7 +62,7 @@ def target_of_trials(data: Labelled, settings: Settings) -> Target | None:
     return Target(data.target, Binary(), (0, 1)) if data.trials else None
 
 
-class _Sorted(NamedTuple):
+class _Ordered(NamedTuple):
     """A batch whose rows to keep, and then those to hold out, are `order`."""
 
     batch: Batch
@@ -74,9 +74,9 @@ class _Sorted(NamedTuple):
     is_first: bool
 
 
-def _sorted_batches(
+def _ordered_batches(
     data: Labelled, names: list[str], target: Target, split: Split | None, settings: Settings
-) -> Iterator[_Sorted]:
+) -> Iterator[_Ordered]:
     """Makes the random draws, which must come in the order of the batches."""
     rng = settings.random(Stream.SHUFFLE)
     for number, batch in enumerate(data.batches([*names, *(split.columns if split else ())])):
@@ -88,7 +88,7 @@ def _sorted_batches(
         n_trials = batch.cells(data.trials).numbers()[has_weight].sum() if data.trials else has_weight.sum()
         is_held = split.held_out(batch, observed.targets * has_weight) if split else np.zeros(len(batch), bool)
         kept, held_out = (rng.permutation(np.flatnonzero(has_weight & own)) for own in (~is_held, is_held))
-        yield _Sorted(batch, np.concatenate([kept, held_out]), len(kept), observed, ages, float(n_trials), number == 0)
+        yield _Ordered(batch, np.concatenate([kept, held_out]), len(kept), observed, ages, float(n_trials), number == 0)
 
 
 class Passes:
@@ -141,14 +141,14 @@ class Passes:
         totals, store.n_threads = Totals(), settings.n_threads
         at_once = min(settings.n_threads, _MOST_AT_ONCE)
 
-        def encoded(own: _Sorted) -> tuple[Examples, Examples, Totals]:
+        def encoded(own: _Ordered) -> tuple[Examples, Examples, Totals]:
             n_threads = settings.n_threads // (1 if own.is_first else at_once)  # The first batch may be the only one.
             rows = encoder.encode(own.batch, n_threads, is_training=True, order=own.order)
             examples = Examples(rows, *own.observed.take(own.order), None if own.ages is None else own.ages[own.order])
             own_totals = Totals.of(own.observed, own.n_trials, target.objective.n_outputs)
             return examples.slice(0, own.n_kept), examples.slice(own.n_kept, len(examples)), own_totals
 
-        batches = _sorted_batches(data, encoder.training_sources, target, split, settings)
+        batches = _ordered_batches(data, encoder.training_sources, target, split, settings)
         for to_keep, to_hold_out, own_totals in map_ahead(encoded, batches, at_once):
             kept += store.write(to_keep)
             held_out += store.write(to_hold_out)

@@ -30,7 +30,6 @@ RESIDENT_BYTES = 2**29  # a data set up to this size is read back once
 BUFFER_BYTES = 2**27  # a larger one, this much at a time
 _SPOOL_BYTES = 2**26  # A store up to this size needs no file.
 _PIECE_ENTRIES = 2**17
-_ITEMS_PER_PAGE = 2**9
 _PIECES_PER_THREAD = 8
 _RUN = 16  # rows that a shuffle of a large chunk keeps together, which spares cache misses
 _LARGE_CHUNK_ENTRIES = 2**23
@@ -164,7 +163,7 @@ class Store:
                 array[:] = held
             return
         for array in arrays:
-            array[::_ITEMS_PER_PAGE] = 0  # New pages cost more than the copy, so threads get them before they queue.
+            array[:] = 0  # New pages cost more than the copy, so threads get them before they queue.
         with self._seeking:
             self._file.seek(piece.position)
             for array in arrays:

@@ -45,8 +45,9 @@ def background_of(train: Dataset, settings: Settings) -> Rows:
     chunk = next(train.chunks(rng))
     affordable = _BACKGROUND_ENTRIES * train.n_rows / max(train.n_entries, 1)
     n_rows = int(np.clip(affordable, _FEWEST_BACKGROUND_ROWS, BACKGROUND_ROWS))
-    order = np.argsort(rng.exponential(size=len(chunk)) / np.maximum(chunk.weights, 1e-30), kind="stable")
-    return chunk.rows.take(order[:n_rows]).flat()
+    keys = rng.exponential(size=len(chunk)) / np.maximum(chunk.weights, 1e-30)
+    least = np.flatnonzero(keys <= np.partition(keys, last := min(n_rows, len(keys)) - 1)[last])
+    return chunk.rows.take(least[np.argsort(keys[least], kind="stable")[:n_rows]]).flat()
 
 
 def as_at_prediction(rows: Rows, encoder: Encoder) -> Rows:

@@ -79,32 +79,29 @@ def work_by_phase(solver: GradientSolver, call: Call) -> list[np.ndarray]:
         entries = np.diff(call.facts[rows.order][:, :: (len(solver.bounds) - 1) // n_parts])
         return [2 * block * np.add.reduceat(entries, rows.starts[:-1:n_parts]), n_rows * solver.k * len(solver.bounds)]
     lengths = np.diff(call.offsets)[rows.order]
-    owners = solver.owners(n_parts)[rows.features[ranges(call.offsets[rows.order], lengths)] // FEATURES_PER_LINE]
+    owners = solver.ownership.owners(n_parts)[
+        rows.features[ranges(call.offsets[rows.order], lengths)] // FEATURES_PER_LINE
+    ]
     batches = np.repeat(np.repeat(np.arange(len(n_rows)), in_batch.ravel()), lengths)
     stepped = np.bincount(batches * n_parts + owners, minlength=n_rows.size).reshape(n_rows.shape)
     return [block * n_rows * solver.width, block * stepped]
 
 
 def counted(name: str, problem: Problem, settings: Resolved, n_threads: int) -> Row:
-    """Counts over a first epoch, whose batches start small. One thread does all the parts, which times their sum."""
-    solver, longest, total, barriers, elapsed = (
-        registry.solver(problem, replace(settings, n_jobs=n_threads)),
-        0,
-        0,
-        0,
-        0,
-    )
+    """Counts over a first epoch, whose batches start small. One thread does all the parts."""
+    solver, longest, total, barriers = registry.solver(problem, replace(settings, n_jobs=n_threads)), 0, 0, 0
 
     def run_alone(call: Call) -> None:
-        nonlocal longest, total, barriers, elapsed
+        nonlocal longest, total, barriers
         for work in work_by_phase(solver, call):
             longest, total = longest + work.max(1).sum(), total + work.sum()
             barriers += len(work) * (call.n_parts > 1)
-        elapsed += seconds(lambda: solver._work(call)(0, np.zeros((call.n_parts + 1, 16), np.int64)))
+        with solver.ownership.under_aliases(solver._whole_tables):
+            solver._work(call)(0, np.zeros((call.n_parts + 1, 16), np.int64))
 
     solver._run = run_alone
     solver.epoch(1, QUIET)
-    note = f"{barriers * 1e6 / N_ROWS:,.0f} barriers in a million rows; all parts on one core take {elapsed:.2f} s"
+    note = f"{barriers * 1e6 / N_ROWS:,.0f} barriers in a million rows"
     return Row(f"{name}, {n_threads} threads: the longest share", longest / total * n_threads, unit="× even", note=note)
 
 
@@ -115,7 +112,7 @@ def measure(parts: tuple[str, ...] = ("busy", "counted")) -> Iterator[Row]:
             name = f"{model.upper()} k={settings.n_factors}, {n_fields} fields"
             if "busy" in parts:
                 yield beside_busy_processes(name, problem, settings, 1 if (model, n_fields) == ("ffm", 39) else 4)
-            for n_threads in (1, 4, 8, 16) if "counted" in parts else ():
+            for n_threads in (4, 8, 16) if "counted" in parts else ():
                 yield counted(name, problem, settings, n_threads)
 
 

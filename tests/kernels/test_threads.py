@@ -15,9 +15,9 @@ from fieldwise.training.backend import Backend
 from fieldwise.training.data.dataset import Store
 from fieldwise.training.progress import QUIET
 from fieldwise.training.settings import Resolved
-from fieldwise.training.solvers.sgd import batches
 from fieldwise.training.solvers.sgd import solver as gradient
 from fieldwise.training.solvers.sgd.ffm import shared_tiles
+from fieldwise.training.solvers.sgd.ownership import Ownership
 
 N_ROWS, N_VALUES = 1200, 30
 
@@ -88,9 +88,12 @@ def test_up_to_sixteen_threads_give_the_same_bits_and_take_over_each_other_s_sta
 @pytest.mark.parametrize("n_fields", [8, 39])
 @pytest.mark.parametrize("n_owners", [2, 7, 16])
 def test_owners_get_even_shares_of_skewed_features(n_fields, n_owners):
-    frequencies = np.arange(1, 1001) ** -1.05
-    counts = np.tile(frequencies, n_fields)
-    shares = np.bincount(batches.owners_of(counts, n_owners)[np.arange(len(counts)) // 4], counts) / counts.sum()
+    """One field has three values, whose line alone is an eighth of the work in rows of 8 fields."""
+    zipf = np.arange(1, 1001) ** -1.05
+    counts = np.concatenate([[0.4, 0.3, 0.3], np.tile(zipf / zipf.sum(), n_fields - 1)])
+    ownership = Ownership(counts, len(counts), n_owners)
+    owners = ownership.owners(n_owners)[ownership.renamed(np.arange(len(counts))) // 4]
+    shares = np.bincount(owners, counts) / counts.sum()
     assert len(shares) == n_owners and shares.max() < 1.05 / n_owners
 
 

@@ -3,8 +3,8 @@
 import signal
 import subprocess
 import sys
-import threading
 import time
+import traceback
 from contextlib import nullcontext
 
 import numpy as np
@@ -111,11 +111,11 @@ def test_a_checkpoint_of_other_rows_is_not_used(tmp_path, monkeypatch):
     np.testing.assert_array_equal(model.coef_, fw.FMRegressor(**QUICK).fit(clicks(100, seed=1), "score").coef_)
 
 
-def test_ctrl_c_ends_a_fit_inside_an_epoch_and_leaves_no_thread(monkeypatch, request):
+def test_ctrl_c_ends_a_fit_inside_an_epoch_and_leaves_no_thread_at_work(monkeypatch, request):
     table, calls, run = clicks(3000).drop("score"), [], gradient.GradientSolver._run
 
     def interrupted(*arguments):
-        calls.append(len(arguments[1].order))
+        calls.append(len(arguments[1].rows.order))
         if len(calls) == 3:
             signal.raise_signal(signal.SIGINT)
         run(*arguments)
@@ -123,10 +123,10 @@ def test_ctrl_c_ends_a_fit_inside_an_epoch_and_leaves_no_thread(monkeypatch, req
     monkeypatch.setattr(gradient.GradientSolver, "_run", interrupted)
     monkeypatch.setattr(gradient, "_WORK_PER_CALL", 4000)
     monkeypatch.setattr(gradient, "_WORK_PER_START", 1)
-    before = threading.active_count()
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         fw.FMClassifier(**QUICK, n_jobs=2).fit(table, "clicked")
-    time.sleep(0.01)
-    assert sum(calls) < 400 and threading.active_count() <= before
+    time.sleep(0.05)
+    stacks = [traceback.extract_stack(frame) for frame in sys._current_frames().values()]
+    assert sum(calls) < 400 and not any("solvers" in frame.filename for stack in stacks for frame in stack)

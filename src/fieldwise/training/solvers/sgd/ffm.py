@@ -44,13 +44,19 @@ class FFMSolver(GradientSolver):
     def suited_to(cls, problem: Problem) -> type[Solver]:
         return MulticlassFFMSolver if problem.objective.n_outputs > 1 else cls
 
+    @property
+    def _n_spares(self) -> int:
+        """One of zeros for each slot, which stands in where its field is empty."""
+        return self.n_fields + side_of(self.k)
+
     def _allocate(self, counts: np.ndarray) -> None:
         self.side = side_of(self.k)
         self.n_groups = -(-self.n_fields // self.side)
         n_threads = self.settings.n_threads if self.n_groups >= _FEWEST_GROUPS_FOR_TILES else 1
         per_stripe = -(-self.n_groups // int(np.ceil(np.sqrt(2 * n_threads - 1))))  # s stripes make s² / 2 pairs
-        n_stripes, n_spares = -(-self.n_groups // per_stripe), self.n_groups * self.side
-        self.factors = aligned_zeros(n_stripes, self.n_features + n_spares, per_stripe * self.side, self.k)
+        shape = -(-self.n_groups // per_stripe), self.ownership.n_features, per_stripe * self.side, self.k
+        self.factors = aligned_zeros(*shape)
+        self._whole_tables.extend(self.factors)
         stripes, places = np.divmod(np.arange(self.n_groups), per_stripe)
         towards = stripes * self.factors[0].size + places * self.side * self.k
         self.layout = ffm.Layout(self.factors[0, 0].size, towards)

@@ -48,7 +48,7 @@ class MulticlassSolver(GradientSolver):
 
     def _allocate(self, counts: np.ndarray) -> None:
         super()._allocate(counts)
-        self.weights = aligned_zeros(self.n_features, padded_classes(self._n_classes))
+        self.weights = self._table(padded_classes(self._n_classes))
 
     def _tables(self) -> list[np.ndarray]:
         return [self.bias, self.scalars, self.weights]

@@ -40,6 +40,7 @@ from fieldwise.training.progress import Progress
 from fieldwise.training.settings import AUTO, Resolved, Settings, Stream
 from fieldwise.training.solvers.base import Diverged, Grid, Solver
 from fieldwise.training.solvers.sgd import batches
+from fieldwise.training.solvers.sgd.ownership import MOST_OWNERS, Ownership
 
 INITIAL_LENGTH = 0.1  # of a new vector
 _PATIENT_STEPS = 10_000  # small vectors take some steps to grow, however few rows an epoch has
@@ -102,9 +103,11 @@ class GradientSolver(Solver):
             "Use fewer factors, an FM instead of an FFM, or a higher min_count or a hash_size on its largest columns.",
         )
         counts = problem.train.counts(self.n_features, self.n_fields)
-        self.scalars = aligned_zeros(self.n_features, 4)
+        self.ownership = Ownership(counts, self.n_features + self._n_spares, min(settings.n_threads, MOST_OWNERS))
+        self._crowding, self._whole_tables = Crowding(), list[np.ndarray]()
+        self.scalars = self._table(4)
         self.scalars[:, 1:3] = 1
-        self.duals = aligned_zeros(self.n_features * (settings.solver == "ftrl"), 2)
+        self.duals = self._table(2) if settings.solver == "ftrl" else aligned_zeros(0, 2)
         self.bias = self._first_bias()  # its value, and then its accumulator
         self.counts, self.n_steps = np.zeros(self.n_features, np.float32), 0
         self._allocate(counts)
@@ -116,7 +119,6 @@ class GradientSolver(Solver):
         self._freeze_vectorless()
         self.counts += counts
         self.scalars[:, DECAY] = 1 / np.sqrt(np.maximum(self.counts, 1))
-        self.owners, self._crowding = cache(partial(batches.owners_of, counts)), Crowding()
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -173,9 +175,19 @@ class GradientSolver(Solver):
         """A view of the weights, of shape (features, outputs)."""
         return self.scalars[:, WEIGHT, None]
 
+    @property
+    def _n_spares(self) -> int:
+        """The features past the real ones that the kernel needs for itself."""
+        return 0
+
+    def _table(self, *shape: int) -> np.ndarray:
+        """Makes zeros with a row for each feature. Kernels reach past its end, to the spare features."""
+        self._whole_tables.append(aligned_zeros(self.ownership.n_features, *shape))
+        return self._whole_tables[-1][: self.n_features]
+
     def _allocate(self, counts: np.ndarray) -> None:
         """Makes zero factors, in the kernel's own layout."""
-        self.factors = aligned_zeros(self.n_features, self.n_vectors, self.k)
+        self.factors = self._table(self.n_vectors, self.k)
 
     def _vectors(self) -> list[tuple[slice, np.ndarray]]:
         """Gives views of the factors, as (features, vectors, k), each after the place of its vectors among all."""
@@ -340,13 +352,14 @@ class GradientSolver(Solver):
 
     def _arrangement(self) -> Hashable:
         """Tells apart the solvers that arrange the same rows differently."""
-        return type(self), self.n_features, self.n_fields
+        return type(self), self.n_fields, self.n_features, self.ownership.key
 
     def _step_rows(self, chunk: Examples, order: np.ndarray, dropout: np.ndarray, progress: Progress) -> np.ndarray:
         """Gives each row's score before its step."""
         if (key := self._arrangement()) not in chunk.groupings:
             chunk.rows.check(self.n_features, self.n_fields)
             rows, facts = self._arranged(chunk.rows)
+            rows = replace(rows, features=self.ownership.renamed(rows.features))
             chunk.groupings[key] = rows, facts, cache(partial(batches.most_entries, rows.offsets))  # type: ignore[assignment]
         rows, facts, most_entries = chunk.groupings[key]  # type: ignore[misc]
         base_scores = np.empty(0, np.float32) if chunk.base_scores is None else chunk.base_scores.ravel()
@@ -372,16 +385,16 @@ class GradientSolver(Solver):
         """Gives the number of threads that these batches pay for."""
         work = (batch_starts[-1] - batch_starts[0]) * self._row_floats
         paid_for = min(work / (len(batch_starts) - 1) / _WORK_PER_BARRIER, work / _WORK_PER_START)
-        return self._crowding.usable(max(min(round(paid_for), self.settings.n_threads, batches.MOST_OWNERS), 1))
+        return self._crowding.usable(max(min(round(paid_for), self.settings.n_threads, MOST_OWNERS), 1))
 
     def _run(self, call: Call) -> None:
-        with self._crowding.watching(call.n_parts):
+        with self.ownership.under_aliases(self._whole_tables), self._crowding.watching(call.n_parts):
             run_together(self._work(call), call.n_parts)
 
     def _queues(self, call: Call) -> Queues:
         most_entries = call.most_entries()
         room = most_entries[min(np.diff(call.rows.starts).max(), len(most_entries)) - 1]
-        return batches.queues_for(self.owners(call.n_parts), call.n_parts, int(room))
+        return self.ownership.queues(call.n_parts, int(room))
 
     @property
     def _parameters(self) -> tuple[Parameters, np.ndarray | None]:

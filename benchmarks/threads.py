@@ -88,21 +88,22 @@ def work_by_phase(solver: GradientSolver, call: Call) -> list[np.ndarray]:
 
 
 def counted(name: str, problem: Problem, settings: Resolved, n_threads: int) -> Row:
-    """Counts over a first epoch, whose batches start small. One thread does all the parts."""
-    solver, longest, total, barriers = registry.solver(problem, replace(settings, n_jobs=n_threads)), 0, 0, 0
+    """Counts over the second epoch, and the first, which starts on fewer threads. One thread does all the parts."""
+    solver, counts = registry.solver(problem, replace(settings, n_jobs=n_threads)), []
 
     def run_alone(call: Call) -> None:
-        nonlocal longest, total, barriers
         for work in work_by_phase(solver, call):
-            longest, total = longest + work.max(1).sum(), total + work.sum()
-            barriers += len(work) * (call.n_parts > 1)
+            counts[-1] += work.max(1).sum(), work.sum(), len(work) * (call.n_parts > 1)
         with solver.ownership.under_aliases(solver._whole_tables):
             solver._work(call)(0, np.zeros((call.n_parts + 1, 16), np.int64))
 
     solver._run = run_alone
-    solver.epoch(1, QUIET)
-    note = f"{barriers * 1e6 / N_ROWS:,.0f} barriers in a million rows"
-    return Row(f"{name}, {n_threads} threads: the longest share", longest / total * n_threads, unit="× even", note=note)
+    for number in 1, 2:
+        counts.append(np.zeros(3))
+        solver.epoch(number, QUIET)
+    first, second = (longest / total * n_threads for longest, total, _ in counts)
+    note = f"{first:.2f} in the first epoch; {counts[-1][2] * 1e6 / N_ROWS:,.0f} barriers in a million rows"
+    return Row(f"{name}, {n_threads} threads: the longest share", second, unit="× even", note=note)
 
 
 def measure(parts: tuple[str, ...] = ("busy", "counted")) -> Iterator[Row]:

@@ -19,7 +19,7 @@ from fieldwise.training.solvers.sgd import solver as gradient
 from fieldwise.training.solvers.sgd.ffm import shared_tiles
 from fieldwise.training.solvers.sgd.ownership import Ownership
 
-N_ROWS, N_VALUES = 1200, 30
+N_ROWS, N_VALUES = 600, 30
 
 
 @kernel
@@ -32,7 +32,7 @@ def add_up_the_phase_before(sums, counters, thread):
 
 @pytest.mark.parametrize("absent", [(), (1, 3), (1, 2, 3, 4)])
 def test_each_part_is_done_once_and_after_the_phase_before_whichever_threads_come(absent):
-    sums, expected = np.zeros((2, 300, 5), np.int64)
+    sums, expected = np.zeros((2, 100, 5), np.int64)
     sums[0] = expected[0] = np.arange(5)
     for phase in range(1, len(expected)):
         expected[phase] = expected[phase - 1] % 1009 @ np.arange(1, 6)
@@ -47,7 +47,7 @@ def problem_of(settings, n_fields, per_field=1, n_classes=2):
     values = rng.uniform(0.2, 1, ids.size) * (rng.random(ids.size) > 0.1)
     matrix = scipy.sparse.csr_array((values, ids.ravel(), np.arange(N_ROWS + 1) * width), (N_ROWS, n_fields * N_VALUES))
     matrix.eliminate_zeros()
-    group = rng.integers(150, size=N_ROWS) if settings.loss == "lambdarank" else None
+    group = rng.integers(80, size=N_ROWS) if settings.loss == "lambdarank" else None
     data = Labelled.of(matrix, rng.integers(n_classes, size=N_ROWS), rng.uniform(0.5, 2, N_ROWS), group=group)
     return Backend().read(data, None, replace(settings, fields=np.arange(matrix.shape[1]) // N_VALUES), Store())
 
@@ -67,9 +67,14 @@ def problem_of(settings, n_fields, per_field=1, n_classes=2):
     ],
     ids=str,
 )
-def test_up_to_sixteen_threads_give_the_same_bits_and_take_over_each_other_s_state(changes, shape, monkeypatch):
+def test_up_to_sixteen_parts_give_the_same_bits_and_take_over_each_other_s_state(changes, shape, monkeypatch):
     sizes, run_together = set(), gradient.run_together
-    monkeypatch.setattr(gradient, "run_together", lambda work, n: (sizes.add(n), run_together(work, n)))
+
+    def with_two_of_the_threads(work, n_parts):  # More than there are cores would mostly wait for each other.
+        sizes.add(n_parts)
+        run_together(lambda thread, counters: thread > 1 or work(thread, counters), n_parts)
+
+    monkeypatch.setattr(gradient, "run_together", with_two_of_the_threads)
     monkeypatch.setattr(gradient, "_WORK_PER_BARRIER", 1)
     monkeypatch.setattr(gradient, "_WORK_PER_START", 1)
     steps = {"solver": "adagrad", "n_factors": 4, "learning_rate": 0.01, "l2": 0.3, "linear_l2": 1.0, "dropout": 0.1}

@@ -1,11 +1,11 @@
-"""Whole jobs from files, on 2 threads: parsing, raw CSV to a saved model, prediction, and peak memory."""
+"""Whole jobs from files, on 2 threads: parsing, text to a saved model, prediction, and peak memory."""
 
 import re
 from collections.abc import Iterator
 
 import epochs
 import workload
-from common import WORK, Row, run_fieldwise, seconds, show
+from common import WORK, Row, run_fieldwise, run_peer, seconds, show
 
 from fieldwise.tables.sources import open_table
 
@@ -28,6 +28,13 @@ def measure() -> Iterator[Row]:
     parse_seconds(test)
     ours, theirs = parse_seconds(train), re.search(r"parse seconds: (\S+)", epochs.libffm(2, 0).output)
     yield Row("Parse the libffm file", (ours + parse_seconds(train)) / 2, "LIBFFM", float(theirs[1]))
+
+    some = workload.write(WORK / "train-300000.ffm", 300_000, 0)
+    job = "train", some, "--model", "ffm", "--factors", 4, "--epochs", 5, *GIVEN
+    ours, output = run_fieldwise(*job, threads=2), run_peer("run_libffm.py", some, "", '{"nr_iters": 5}', threads=2)
+    mean = (ours.seconds + run_fieldwise(*job, threads=2).seconds) / 2
+    theirs = float(re.search(r"whole seconds: (\S+)", output)[1])  # LIBFFM's own program would not start Python.
+    yield Row("300,000 rows of libffm text to a saved FFM, 5 epochs, whole process", mean, "LIBFFM", theirs)
 
     job = "train", raw, "--target", "label", "--factors", 16, "--epochs", 5, *GIVEN
     ours, theirs = run_fieldwise(*job, threads=2), epochs.xlearn("fm", 2, "", epoch=5)

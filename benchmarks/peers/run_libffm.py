@@ -1,4 +1,7 @@
-"""Train LIBFFM, which prints its own timings: TRAIN TEST SETTINGS_JSON. OMP_NUM_THREADS sets threads."""
+"""Train LIBFFM, which prints its own timings: TRAIN TEST SETTINGS_JSON. OMP_NUM_THREADS sets threads.
+
+With an empty TEST it validates nothing, and saves its model.
+"""
 
 import ctypes
 import json
@@ -25,8 +28,11 @@ def convert(text_file):
 
 
 train, test, settings = sys.argv[1:]
-test = convert(test)
+test = test and convert(test)
 start = time.perf_counter()
 train = convert(train)
 print(f"parse seconds: {time.perf_counter() - start}", flush=True)
-pylibffm.train_with_bin(train, {"auto_stop": True, **json.loads(settings)}, test)
+model = pylibffm.train_with_bin(train, {"auto_stop": bool(test), **json.loads(settings)}, test)
+if not test:
+    model.save("libffm.model")
+    print(f"whole seconds: {time.perf_counter() - start}", flush=True)

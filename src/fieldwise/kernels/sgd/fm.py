@@ -33,6 +33,7 @@ from fieldwise.kernels.simd import Lanes, address, load, pair, prefetch, prefetc
 from fieldwise.kernels.team import count_parts, part_in_hand, takes_a_part
 
 _ENTRIES_AHEAD = 24  # how far scoring prefetches: about a cache miss's time
+_SHARED_ROWS_AHEAD = 8  # likewise for what another core last held
 
 
 @inline
@@ -117,8 +118,23 @@ def _sum_groups(
                     _prefetch_feature(parameters, feature[e + ahead], lanes)
                     owners.send(queues, ends, j, at + i, 0, x, paired_x)
             partial = address(address(groups.partials, group), (at + i) * (k + 2))
+            for offset in range(0, k + 2, 16):
+                prefetch_to_write(address(partial, _SHARED_ROWS_AHEAD * (k + 2) + offset))
             store(partial, sums)
             partial[k], partial[k + 1] = linear, total(paired)
+
+
+@inline
+def _fetch_from_other_cores(groups: Groups, batch: Batch, at: int, n_rows: int, lanes: Lanes) -> None:
+    """Asks at once for all the lines that `_add_groups` reads or writes, so that their delays overlap."""
+    k = width(lanes)
+    for offset in range(0, n_rows * (k + 2), 16):
+        for group in range(len(groups.partials)):
+            prefetch(address(address(groups.partials, group), at * (k + 2) + offset))
+    for offset in range(0, n_rows * k, 16):
+        prefetch_to_write(address(address(groups.sums, at), offset))
+    for i in range(0, n_rows, 4):
+        prefetch_to_write(address(batch.terms, at + i))
 
 
 @inline
@@ -176,6 +192,8 @@ def _step_groups(
             look_ahead(rows, groups.cuts, i, stop - start, first_group, end_group),
         )
         sums, terms = load(address(groups.sums, i - start), lanes), address(batch.terms, i - start)
+        _prefetch_vector(address(groups.sums, i - start + _SHARED_ROWS_AHEAD), lanes)
+        prefetch(address(batch.terms, i - start + _SHARED_ROWS_AHEAD))
         for first in range(cut[first_group], cut[end_group], RUN):
             end = min(first + RUN, cut[end_group])
             for e in range(first, end):
@@ -221,7 +239,7 @@ def _step_queues(
 
 
 @kernel
-def train(
+def train_by_groups(
     rows: TrainingRows,
     parameters: Parameters,
     duals: Any,
@@ -229,16 +247,12 @@ def train(
     lanes: Lanes,
     groups: Groups,
     batch: Batch,
-    queues: Any,
     run_scratch: np.ndarray,
     query: Any,
     team: np.ndarray,
     thread: int,
 ) -> None:
-    """Takes one step for each row. Without `queues`, each part has whole groups.
-
-    `run_scratch` and `query` are this thread's own.
-    """
+    """Takes one step for each row. Each part has whole groups. `run_scratch` and `query` are this thread's own."""
     n_groups, n_parts, run = len(groups.partials), count_parts(team), address(run_scratch, 0)
     n_batches, bias = (len(rows.starts) - 1) // n_parts, address(parameters.bias, 0)
     for number in range(n_batches + 1):
@@ -247,21 +261,49 @@ def train(
         while takes_a_part(team, thread, 2 * number):
             part = part_in_hand(team, thread)
             first, end = part * n_groups // n_parts, (part + 1) * n_groups // n_parts
-            if number > 0 and part == 0:
-                step_bias(bias, address(batch.gradients, 0), new[0] - old[0], step)
-            if queues is None:
-                if number > 0:
-                    _step_groups(rows, old[0], new[0], groups, first, end, parameters, duals, step, lanes, batch, run)
-                if number < n_batches:
-                    _sum_groups(
-                        rows, new[0], new[n_parts], 0, groups, first, end, parameters, step, lanes, queues, part
-                    )
-            elif number > 0:
-                _step_queues(queues, part, groups, parameters, duals, step, lanes, batch, run)
+            if number > 0:
+                if part == 0:
+                    step_bias(bias, address(batch.gradients, 0), new[0] - old[0], step)
+                _step_groups(rows, old[0], new[0], groups, first, end, parameters, duals, step, lanes, batch, run)
+            if number < n_batches:
+                _sum_groups(rows, new[0], new[n_parts], 0, groups, first, end, parameters, step, lanes, None, part)
         while number < n_batches and takes_a_part(team, thread, 2 * number + 1):
             part = part_in_hand(team, thread)
             start, stop, at = new[part], new[part + 1], new[part] - new[0]
-            if queues is not None:
-                _sum_groups(rows, start, stop, at, groups, 0, n_groups, parameters, step, lanes, queues, part)
+            if n_parts > 1:
+                _fetch_from_other_cores(groups, batch, at, stop - start, lanes)
             _add_groups(rows, start, stop, at, groups, bias[WEIGHT], batch, lanes)
             find_gradients(rows, step, start, stop, batch, at, query)
+
+
+@kernel
+def train_by_queues(
+    rows: TrainingRows,
+    parameters: Parameters,
+    duals: Any,
+    step: Step,
+    lanes: Lanes,
+    groups: Groups,
+    batch: Batch,
+    queues: Queues,
+    run_scratch: np.ndarray,
+    query: Any,
+    team: np.ndarray,
+    thread: int,
+) -> None:
+    """Takes the same steps as `train_by_groups`. Each part scores a run of rows, and steps the features it owns."""
+    n_groups, n_parts, run = len(groups.partials), count_parts(team), address(run_scratch, 0)
+    bias = address(parameters.bias, 0)
+    for number in range((len(rows.starts) - 1) // n_parts):
+        starts = address(rows.starts, number * n_parts)
+        while takes_a_part(team, thread, 2 * number):
+            part = part_in_hand(team, thread)
+            start, stop, at = starts[part], starts[part + 1], starts[part] - starts[0]
+            _sum_groups(rows, start, stop, at, groups, 0, n_groups, parameters, step, lanes, queues, part)
+            _add_groups(rows, start, stop, at, groups, bias[WEIGHT], batch, lanes)
+            find_gradients(rows, step, start, stop, batch, at, query)
+        while takes_a_part(team, thread, 2 * number + 1):
+            part = part_in_hand(team, thread)
+            if part == 0:
+                step_bias(bias, address(batch.gradients, 0), starts[n_parts] - starts[0], step)
+            _step_queues(queues, part, groups, parameters, duals, step, lanes, batch, run)

@@ -1,6 +1,7 @@
 """The gradient solver for the FM, and for the linear model as an FM whose factors stay zero."""
 
 from collections.abc import Hashable
+from functools import partial
 
 import numpy as np
 
@@ -77,10 +78,9 @@ class FMSolver(GradientSolver):
     def _work(self, call: Call) -> Work:
         n_groups, n_rows = len(self.bounds) - 1, -(-call.longest_batch // 16) * 16  # in whole cache lines
         groups = fm.Groups(call.facts, aligned_zeros(n_groups, n_rows * (self.k + 2)), aligned_zeros(n_rows, self.k))
-        shared = groups, batch_of(n_rows), None if self.has_whole_groups(call) else self._queues(call)
-
-        def train(thread: int, team: np.ndarray) -> None:
-            own = self._own_scratch(n_rows)
-            fm.train(call.rows, *self._parameters, call.step, Lanes(self.k), *shared, *own, team, thread)
-
-        return train
+        shared = call.rows, *self._parameters, call.step, Lanes(self.k), groups, batch_of(n_rows)
+        if self.has_whole_groups(call):
+            train = partial(fm.train_by_groups, *shared)
+        else:
+            train = partial(fm.train_by_queues, *shared, self._queues(call))
+        return lambda thread, team: train(*self._own_scratch(n_rows), team, thread)

@@ -61,3 +61,9 @@ def test_a_run_is_dropped_only_once_it_cannot_catch_up():
     losses = [1 + 1 / epoch for epoch in range(1, 50)]
     assert not any(is_hopeless(losses[:n], 2, to_beat=1.01) for n in range(1, 50))
     assert is_hopeless(losses[:8], 2, to_beat=0.9)
+
+
+def test_a_chain_is_not_dropped_while_it_leaves_the_saddle():
+    losses = [1 + 1 / (1 + (sweep / 20) ** 2) for sweep in range(1, 200)]
+    assert not any(is_hopeless(losses[:n], None, to_beat=1.02) for n in range(1, 200))
+    assert is_hopeless(losses, None, to_beat=0.9)

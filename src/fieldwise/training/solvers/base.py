@@ -161,9 +161,12 @@ class Solver(ABC):
         raise NotImplementedError
 
     @classmethod
-    def challenge(cls, folds: list[Problem], given: Settings, rival: Resolved, work: float) -> Challenge | None:
-        """Offers to race the `rival` on the `folds`, if `given` allows it and `work` pays for a fit on all rows."""
-        return None
+    def challenges(cls, folds: list[Problem], given: Settings, rival: Resolved, work: float) -> list[Challenge]:
+        """Offers to race the `rival` on the `folds`, if `given` allows it and `work` pays for a fit on all rows.
+
+        The offers are raced in turn, until one wins.
+        """
+        return []
 
     @abstractmethod
     def epoch(self, number: int, progress: Progress) -> float:

@@ -13,10 +13,9 @@ from fieldwise.training.tuning.pattern import LARGE_GAIN
 from fieldwise.training.tuning.trials import Result, Tried, lowered, trial
 from fieldwise.training.tuning.variants import Variant
 
-# The best of many trials looks better than it is, by about one standard error of the gap between two of them. Relative
-# to the loss, that is this over the root of the number of validation rows. A challenger has had one trial only.
-_WINNERS_LUCK = 0.3
-_MOST_FEWER_FACTORS = 4  # A challenger with under a quarter of the best trial's factors has no chance.
+# The best of many trials looks better than it is, and a challenger has had only the start of one. It is allowed about
+# one standard error of the gap between two solvers: relative to the loss, this over the root of the validation rows.
+_WINNERS_LUCK = 0.5
 
 
 def winning_challenger(
@@ -26,16 +25,13 @@ def winning_challenger(
     # Rows that share blocks are cheaper as they are.
     folds = variant.folds if variant.folds[0].train.whole.rows.blocks else variant.compact
     others = [other for other in registry.solver_classes(given) if other.takes(folds[0], given)]
-    offers = (other.challenge(folds, given, best.settings, allowance) for other in others)
-    challenge = next(filter(None, offers), None)
-    if challenge is None or _MOST_FEWER_FACTORS * challenge.values["n_factors"] < best.settings.n_factors:
-        return None
-    short = replace(replace(given, **challenge.values), max_epochs=challenge.trial_epochs, early_stopping=False)
     to_beat = lowered(best.loss, -_WINNERS_LUCK / n_independent(folds) ** 0.5)
-    try:  # A young chain gains unevenly, so it is dropped only if it is far behind.
-        result = trial(folds, Resolved.of(short), lowered(to_beat, -LARGE_GAIN))
-    except FieldwiseError:  # It cannot take these rows.
-        return None
-    if len(result.losses) < challenge.trial_epochs or challenge.forecast(result.losses) > to_beat:
-        return None
-    return challenge.values, result
+    for challenge in (offer for other in others for offer in other.challenges(folds, given, best.settings, allowance)):
+        short = replace(replace(given, **challenge.values), max_epochs=challenge.trial_epochs, early_stopping=False)
+        try:  # A young chain gains unevenly, so it is dropped only if it is far behind.
+            result = trial(folds, Resolved.of(short), lowered(to_beat, -LARGE_GAIN))
+        except FieldwiseError:  # It cannot take these rows.
+            return None
+        if len(result.losses) == challenge.trial_epochs and challenge.forecast(result.losses) <= to_beat:
+            return challenge.values, result
+    return None

@@ -65,9 +65,18 @@ def lowered(loss: float, share: float) -> float:
     return loss - share * abs(loss) if np.isfinite(loss) else loss
 
 
+def _is_gathering_pace(losses: Sequence[float]) -> bool:
+    """Says whether the latest doubling of a run's length gained more than the one before."""
+    first, middle, last = (min(losses[: len(losses) // part]) for part in (4, 2, 1))
+    return middle - last > first - middle
+
+
 def is_hopeless(losses: Sequence[float], patience: int | None, to_beat: float) -> bool:
     """Says whether a run will stay above `to_beat`, even if it goes on better than it has."""
     if len(losses) <= (patience or _SWEEPS_TO_SETTLE):
+        return False
+    # A chain's vectors start small, at a saddle of the loss. Until they have left it, its gains foretell nothing.
+    if patience is None and _is_gathering_pace(losses):
         return False
     now, halfway = min(losses), min(losses[: len(losses) // 2])
     return now - _OPTIMISM * (halfway - now) > to_beat

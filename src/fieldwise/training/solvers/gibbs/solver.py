@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,28 +20,15 @@ from fieldwise.training.data.problem import Problem
 from fieldwise.training.progress import Progress
 from fieldwise.training.settings import Resolved, Settings, Stream
 from fieldwise.training.solvers.base import Challenge, Solver
+from fieldwise.training.solvers.gibbs.budget import FEW_FIELDS, MOST_SWEEPS, N_KEPT_DRAWS, Budget, posterior_mean_rank
 from fieldwise.training.solvers.gibbs.chain import Chain
 from fieldwise.training.solvers.gibbs.design import Design, TrainingDesign, factorization_of, n_lanes
 from fieldwise.training.solvers.gibbs.matching import PROBIT_TO_LOGIT, matching_chances, matching_scores
 from fieldwise.training.solvers.gibbs.posterior_mean import PosteriorMean
 
-N_KEPT_DRAWS = 16  # enough to tell a standard deviation to within a fifth
 _CALIBRATION_ROWS = 2**15  # ample for a slope and an offset
 _SWEEPS_TO_LEARN_PRIORS = 30  # The priors settle long before the predictions do.
-_MOST_SWEEPS = 300  # The excess loss falls as 1 / sweeps, and past 300 is within the noise.
-# The factors of a challenge, each with the fewest sweeps that make so many worth having.
-_FACTORS_AND_SWEEPS = ((64, 600), (32, 100), (16, 60))
-_SMALLEST_CHALLENGE = 8, 50
-_FEW_FIELDS = 12  # Wider rows cost more, gain less by factors, and take more sweeps to mix.
-_FEWEST_RACED = 16  # sweeps, for the half of them to be past the chain's start
-_WORK_PER_VISIT, _VISITS_PER_FEATURE = 1.5, 25  # for each lane, in nanoseconds as timed on one machine
-_WORK_PER_LATENT = 200  # likewise, to draw the latent normal of a row
 _POINT_ESTIMATE_SHRINKAGE = 4  # one set of factors needs a tighter prior than an average over many
-
-
-def posterior_mean_rank(n_factors: int) -> int:
-    """Gives the number of factors of the FM that stands for the mean of the draws."""
-    return max(min(8 * n_factors, 64), 2 * n_factors)
 
 
 def _priors(problem: Problem, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -65,15 +51,6 @@ def _priors(problem: Problem, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
             groups[feature] = owners[field]
     last_with_a_group = np.maximum.accumulate(np.where(groups < 0, 0, np.arange(len(groups))))
     return groups[last_with_a_group], has_mean
-
-
-def _loss_after(n_sweeps: int, losses: list[float]) -> float:
-    """Forecasts a longer chain's loss. It falls as 1 / sweeps, so what is left to gain is the gain since halfway.
-
-    The last loss is that of the model and not of the draws, and so is left out.
-    """
-    now, halfway = losses[-2], losses[len(losses) // 2 - 1]
-    return now - (1 - len(losses) / n_sweeps) * (halfway - now)
 
 
 def _in_sweep_order(examples: Examples) -> Examples:
@@ -213,8 +190,8 @@ class PosteriorMeanSolver(SweepSolver):
 
     @classmethod
     def defaults(cls, problem: Problem, settings: Settings) -> dict[str, Any]:
-        n_factors = 32 if len(problem.encoder.field_names) <= _FEW_FIELDS else 16
-        return {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": _MOST_SWEEPS}
+        n_factors = 32 if len(problem.encoder.field_names) <= FEW_FIELDS else 16
+        return {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": MOST_SWEEPS}
 
     def _floats(self, n_rows: int, n_features: int) -> int:
         mean = n_lanes(posterior_mean_rank(self.settings.n_factors)) * (2 * n_rows + 9 * n_features)
@@ -305,39 +282,11 @@ class GibbsSolver(PosteriorMeanSolver):
     """A regression also keeps a few draws, evenly spaced over the chain's second half, for intervals."""
 
     @classmethod
-    def challenge(cls, folds: list[Problem], given: Settings, rival: Resolved, work: float) -> Challenge | None:
+    def challenges(cls, folds: list[Problem], given: Settings, rival: Resolved, work: float) -> list[Challenge]:
         """A number of factors that is given rules it out too, since the posterior mean has more than the draws."""
         if {"solver", "n_factors", "max_epochs", "workers", *cls.not_applicable}.intersection(given.given()):
-            return None
-        train, n_features = folds[0].train, folds[0].n_features
-        # The entries of a block count once in a sweep, and so are left out.
-        n_visits = sum(piece.n_entries + piece.n_rows for piece in train.pieces) + _VISITS_PER_FEATURE * n_features
-        probit_work = _WORK_PER_LATENT * train.n_rows if folds[0].objective.link == "logistic" else 0
-        growth = folds[0].totals.n_rows / train.n_rows
-
-        def affordable_sweeps(n_factors: int) -> float:
-            sweep_work = _WORK_PER_VISIT * n_lanes(n_factors) * n_visits + probit_work
-            return work / (sweep_work * growth)
-
-        choices = list(_FACTORS_AND_SWEEPS)
-        if len(folds[0].encoder.field_names) > _FEW_FIELDS:  # Factors that the rival did not need only slow the chain.
-            choices = [(k, 2 * fewest) for k, fewest in choices if k < rival.n_factors]
-        choices.append(_SMALLEST_CHALLENGE)
-        n_factors = next((k for k, fewest in choices if affordable_sweeps(k) >= fewest), None)
-        if n_factors is None:
-            return None
-        n_sweeps = int(min(round(affordable_sweeps(n_factors), -1), _MOST_SWEEPS))
-        # The race may cost a third of what the fit may.
-        n_raced = min(n_sweeps // 4, int(affordable_sweeps(n_factors) * growth / len(folds) / 3))
-        n_raced = max(n_raced, _FEWEST_RACED) if 2 * n_raced >= _FEWEST_RACED else 0
-        n_floats = (n_lanes(n_factors) + n_lanes(posterior_mean_rank(n_factors))) * (2 * train.n_rows + 9 * n_features)
-        n_floats += 3 * N_KEPT_DRAWS * (n_factors + 1) * n_features
-        try:
-            require_memory(int(growth * (60 * n_visits + 4 * n_floats)), "Gibbs sampling", "")
-        except FieldwiseError:
-            return None
-        values = {"solver": cls.name, "n_factors": n_factors, "dropout": 0.0, "max_epochs": n_sweeps}
-        return Challenge(values, n_raced, partial(_loss_after, n_sweeps)) if n_raced else None
+            return []
+        return Budget(folds, work).challenges(cls.name, rival)
 
     def _floats(self, n_rows: int, n_features: int) -> int:
         draws = 3 * N_KEPT_DRAWS * (self.settings.n_factors + 1) * n_features

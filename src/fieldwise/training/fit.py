@@ -98,9 +98,9 @@ def solve(
     }
     summary |= choice.quality if choice.quality and not problem.valid else backend.quality(problem, trained.best)
     background = as_at_prediction(backend.background(solver.problem, settings), problem.encoder)
+    solver.problem.train.release()  # The scorer may be a second copy of the parameters.
     scorer, link = trained.run.scorer(), problem.link(solver.link, settings.negative_sampling_rate)
     link = link.shifted(bias_shift(scorer, solver.problem, replace(settings, max_epochs=best_epoch), backend))
-    solver.problem.train.release()
     return Model(
         encoder=problem.encoder,
         layout=layout,

@@ -18,6 +18,7 @@ from fieldwise.training import registry
 from fieldwise.training.backend import Backend, as_at_prediction
 from fieldwise.training.bias import bias_shift
 from fieldwise.training.checkpoints import Checkpoint, check_path
+from fieldwise.training.compiling import compiling_ahead
 from fieldwise.training.data.dataset import Store
 from fieldwise.training.data.problem import Problem
 from fieldwise.training.data.roles import with_roles_checked
@@ -56,7 +57,7 @@ def fit(
     given = registry.rewritten(checked(given), data)
     data, valid = with_roles_checked(data, given), valid and with_roles_checked(valid, given)
     backend = backend or local_backend(given, progress)
-    with closing(Store()) as store, closing(Store()) as second_store:
+    with compiling_ahead(given, data), closing(Store()) as store, closing(Store()) as second_store:
         problem = backend.read(data, valid, given, store, target)
         noticed = problem.noticed
         asked = replace(given, **noticed)

@@ -132,13 +132,12 @@ def with_all_crosses(pattern: PatternSearch, best: Tried, plain: Variant, linear
     """Tries the linear model on all pairs of the `plain` fields, and if they are few, on all triples too.
 
     Where ids are sparse and nested, each cross knows a little and none stands out, but their sum is hard to beat.
-    Even a combination that was seen once is kept: the penalty shrinks its weight, and it has no vector to overfit.
     """
     trials, names = pattern.trials, list(_codes(plain, with_valid=False))
     crosses, n_crosses = {}, 0
     for name, order in ("pairs", 2), ("triples", 3):
         if len(names) > order and n_crosses + comb(len(names), order) <= _MOST_DENSE_CROSSES:
-            crosses[plain.free_name(name)] = kinds.Cross(*names, order=order, min_count=1)
+            crosses[plain.free_name(name)] = kinds.Cross(*names, order=order)
             n_crosses += comb(len(names), order)
     encoding = _WORK_PER_CROSS_ENTRY * n_crosses * plain.n_rows
     epoch_work = trials.epoch_work(plain, linear) * (1 + n_crosses / (plain.compact[0].width + _ROW_IN_ENTRIES))

@@ -54,7 +54,7 @@ def catboost(X, y, weights):
     model = getattr(catboost, f"CatBoost{kind}")(
         verbose=0, allow_writing_files=False, thread_count=job["threads"], **settings
     )
-    queries = X.index if TASK == "lambdarank" else None
+    queries = X.index.to_numpy() if TASK == "lambdarank" else None
     return model.fit(catboost.Pool(X, y, job["ids"] + job["times"], weight=weights, group_id=queries))
 
 

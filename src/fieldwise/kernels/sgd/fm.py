@@ -118,8 +118,9 @@ def _sum_groups(
                     _prefetch_feature(parameters, feature[e + ahead], lanes)
                     owners.send(queues, ends, j, at + i, 0, x, paired_x)
             partial = address(address(groups.partials, group), (at + i) * (k + 2))
-            for offset in range(0, k + 2, 16):
-                prefetch_to_write(address(partial, _SHARED_ROWS_AHEAD * (k + 2) + offset))
+            if queues is None:  # With queues, no other core reads these partials.
+                for offset in range(0, k + 2, 16):
+                    prefetch_to_write(address(partial, _SHARED_ROWS_AHEAD * (k + 2) + offset))
             store(partial, sums)
             partial[k], partial[k + 1] = linear, total(paired)
 

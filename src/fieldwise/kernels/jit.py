@@ -15,13 +15,18 @@ Compiled = Callable[..., Any]
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
+def is_of_a_kernel(compiling: event.Event) -> bool:
+    """Tells our compiling from that of the user's own functions, or of Numba's."""
+    return compiling.data["dispatcher"].py_func.__module__.startswith("fieldwise.")
+
+
 class _FirstCompile(event.Listener):
     """Says, once, why a first run is slow."""
 
     has_spoken = False
 
     def on_start(self, started: event.Event) -> None:
-        if not self.has_spoken and started.data["dispatcher"].py_func.__module__.startswith("fieldwise."):
+        if not self.has_spoken and is_of_a_kernel(started):
             self.has_spoken = True
             logging.getLogger("fieldwise").warning("Compiling kernels for this machine. Later runs reuse them.")
 

@@ -16,6 +16,7 @@ from numba.core import event
 
 from fieldwise.features.labelled import Labelled
 from fieldwise.kernels.cache import writable_folder
+from fieldwise.kernels.jit import is_of_a_kernel
 from fieldwise.training import registry
 from fieldwise.training.settings import AUTO, Settings
 
@@ -34,8 +35,10 @@ def later_fits(given: Settings) -> list[dict[str, Any]]:
         return []
     if given.model != "fm":
         return [{"model": given.model, "n_factors": n_factors} for n_factors in grid.values]
-    chains = [{"solver": "gibbs", "n_factors": n_factors} for n_factors in _CHAIN_FACTORS] * (given.solver == AUTO)
-    return [{"n_factors": n_factors} for n_factors in grid.values[1:]] + chains  # The linear model runs on the first.
+    fits: list[dict[str, Any]] = [{"n_factors": k} for k in grid.values[1:]]  # The linear model runs on the first.
+    if given.solver == AUTO:
+        fits += [{"solver": "gibbs", "n_factors": k} for k in _CHAIN_FACTORS]
+    return fits
 
 
 class _Helpers(event.Listener):
@@ -47,7 +50,7 @@ class _Helpers(event.Listener):
         self.processes: list[subprocess.Popen[bytes]] = []
 
     def on_start(self, started: event.Event) -> None:
-        if self.has_started or not started.data["dispatcher"].py_func.__module__.startswith("fieldwise."):
+        if self.has_started or not is_of_a_kernel(started):
             return
         self.has_started, fits = True, later_fits(self.given)
         n_processes = min(self.given.n_threads - 1, _MOST_PROCESSES, len(fits))

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ def rehearse(n_columns: int, fits: list[dict[str, Any]]) -> None:
     given = Settings(task="regression", learning_rate=0.01, l2=1.0, n_factors=0, n_jobs=1)
     problem = Backend().read(rows, rows, given, Store())
     for values in fits:
-        settings = registry.resolved(problem, replace(Settings(n_jobs=1), **values))
+        settings = registry.resolved(problem, Settings(n_jobs=1, **values))
         Run(registry.solver(problem, settings), stops_early=False).step()
 
 

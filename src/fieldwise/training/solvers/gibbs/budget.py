@@ -66,7 +66,7 @@ class Budget:
     def _factor_counts(self, rival: Resolved) -> list[int]:
         """Gives the most factors that are worth having, and then the fewest, which win where the true rank is low."""
         choices = list(_FACTORS_AND_SWEEPS)
-        if len(self.fold.encoder.field_names) > FEW_FIELDS:
+        if len(self.fold.encoder.field_names) > FEW_FIELDS:  # Factors that the rival did not need only slow the chain.
             choices = [(k, 2 * fewest) for k, fewest in choices if k < rival.n_factors]
         elif rival.n_factors:
             choices = [(k, fewest) for k, fewest in choices if k <= _FACTOR_RATIO * rival.n_factors]
